@@ -32,7 +32,7 @@ use abide_proto::id::HostId;
 use abide_runs::Runs;
 use abide_sandbox::SandboxRegistry;
 use abide_tools::channels::Templates;
-pub use abide_tools::peers::Client;
+pub use abide_tools::peers::PeerClient;
 use tokio::sync::{Semaphore, watch};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 

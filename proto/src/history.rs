@@ -74,3 +74,16 @@ pub enum LaneMode {
     /// Each task of the list is a lane. If `compete` is set, the first to finish wins.
     Branches { compete: bool },
 }
+
+/// What the model is to be told about `max_tool_rounds` at this step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RemainingRounds {
+    Enough,
+    /// The model is warned.
+    Few {
+        left: u32,
+    },
+    /// The model may still answer, but no call of its reply runs.
+    Spent,
+}

@@ -81,11 +81,11 @@ impl Stack {
 
     /// The store itself, for what no command shows. Its key is a new one, unless the stack's settings have one.
     pub async fn store(&self) -> Store {
-        abide_store_tests::open_store(&self.home(), &self.env).await
+        abide_store_tests::open_store(self.home(), &self.env).await
     }
 
     pub async fn database(&self) -> AnyConnection {
-        abide_store_tests::connect_to_database(&self.home(), &self.env).await
+        abide_store_tests::connect_to_database(self.home(), &self.env).await
     }
 
     /// SIGSTOP. SQLite has one writer, so there it must not come inside a transaction.

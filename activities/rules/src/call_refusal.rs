@@ -1,7 +1,6 @@
 //! Why a call in a model's reply is refused before it reaches the gate. The model is told the reason.
 
-use abide_contract::RemainingRounds;
-use abide_proto::names::did_you_mean;
+use abide_proto::{history::RemainingRounds, names::did_you_mean};
 
 use crate::plan::Plan;
 

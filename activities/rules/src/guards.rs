@@ -1,15 +1,15 @@
 //! The guards around a model call: what the model is warned of, and what stops the run.
 
-use abide_contract::RemainingRounds;
 use abide_proto::{
     failure::{Code, Failure},
     guard,
     guard::{Budget, GuardLevel, STOP_AT_CYCLES, WARN_AT_CYCLES},
+    history::RemainingRounds,
     run::Usage,
     wording::dollars,
 };
 
-pub const NOTHING: Usage = Usage { input_tokens: 0, output_tokens: 0, cost_micros: Some(0) };
+pub const NO_USAGE: Usage = Usage { input_tokens: 0, output_tokens: 0, cost_micros: Some(0) };
 
 /// What abide tells the model along with a request.
 pub struct Notices {
@@ -39,7 +39,7 @@ pub struct GuardInputs<'a> {
 
 /// Returns what the model is to be warned of, or the failure that stops the run.
 pub fn before_model_call(inputs: &GuardInputs<'_>) -> Result<Notices, Failure> {
-    if let Some(spent) = spent_budget(inputs.budgets, NOTHING) {
+    if let Some(spent) = spent_budget(inputs.budgets, NO_USAGE) {
         return Err(spent);
     }
     let mut lines = Vec::from_iter(match inputs.remaining_rounds {

@@ -28,5 +28,3 @@ pub mod tool_selection;
 pub mod unconfined;
 pub mod value_origins;
 pub mod workspaces;
-
-

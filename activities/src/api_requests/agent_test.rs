@@ -32,7 +32,7 @@ pub struct AgentTestReport {
 
 impl Activities {
     /// With `live` variables, the agent's model is asked, up to its first reply that differs.
-    pub async fn rehearse(
+    pub async fn test_agent(
         &self,
         org: &str,
         run_spec: &RunSpec,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use abide_peers::PeerRequest;
-use abide_tools::peers::{self, Client};
+use abide_tools::peers::{self, PeerClient};
 use serde_json::Value;
 
 use crate::Activities;
@@ -11,7 +11,7 @@ use crate::Activities;
 impl Activities {
     pub async fn answer_client(
         &self,
-        client: Client,
+        client: PeerClient,
         request: PeerRequest,
         wait: Duration,
     ) -> abide_store::Result<Value> {

@@ -79,7 +79,7 @@ impl Task<'_> {
                 let subtasks =
                     Lanes { round: self.row.round as u32, list, spread, not_before: time("not_before"), deadline };
                 self.record.subtasks = Some(subtasks);
-                self.row.round = self.row.round + 1;
+                self.row.round += 1;
                 self.record.raised = false;
                 self.record.raised_in_child = false;
                 self.record.extensions = 0;
@@ -94,7 +94,7 @@ impl Task<'_> {
         let store = &self.services.store;
         let run = self.step.run;
         let node = self.node;
-        if let Some(spent) = guards::spent_budget(&store.budgets(run).await?, guards::NOTHING) {
+        if let Some(spent) = guards::spent_budget(&store.budgets(run).await?, guards::NO_USAGE) {
             return Err(Interruption::Failed(spent).into());
         }
         self.record = TaskRecord {

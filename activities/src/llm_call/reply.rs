@@ -35,7 +35,7 @@ pub(crate) async fn judge(
     let schema = context.run_spec.agent.spec.execution_config.structured_output_schema.as_ref();
     let is_answer = calls_of(&reply.parts).next().is_none();
     let misfit = match schema {
-        Some(schema) if is_answer => misfit(&*context.evaluator, schema, &mut reply.parts).await,
+        Some(schema) if is_answer => schema_violation(&*context.evaluator, schema, &mut reply.parts).await,
         _ => None,
     };
     let stop = match &misfit {
@@ -113,7 +113,11 @@ pub(crate) async fn judge(
 }
 
 /// Returns why the answer does not fit. One that does is left as bare JSON, without the code fence that some models put around it.
-pub(crate) async fn misfit(evaluator: &dyn Evaluator, schema: &Value, parts: &mut Vec<Part>) -> Option<String> {
+pub(crate) async fn schema_violation(
+    evaluator: &dyn Evaluator,
+    schema: &Value,
+    parts: &mut Vec<Part>,
+) -> Option<String> {
     let text = text_of(parts);
     let json = text.trim().trim_start_matches("```json").trim_matches('`').trim();
     let why = match json.parse::<Value>() {

@@ -83,7 +83,8 @@ impl Store {
                              a.source, MIN(a.asked_at)
                       FROM clock LEFT JOIN approvals a ON a.run_id = $1 AND a.decision = 'approved' AND a.fingerprint = $3
                       GROUP BY a.source";
-        let rows: Vec<(Option<i64>, Option<Text<PolicySource>>, Option<i64>)> =
+        type Row = (Option<i64>, Option<Text<PolicySource>>, Option<i64>);
+        let rows: Vec<Row> =
             sql::query_as(select).bind(Text(run)).bind(scope).bind(Text(fingerprint)).fetch_all(&self.db.read).await?;
         let mut prior = PriorApprovals::default();
         for (granted_at, source, asked_at) in rows {
@@ -302,8 +303,8 @@ impl Tx<'_> {
         let select = "SELECT a.run_id, a.id, c.server, c.tool, a.source FROM runs r JOIN approvals a ON a.run_id = r.id
                       JOIN calls c ON c.run_id = a.run_id AND c.step = a.step AND c.ordinal = a.ordinal
                       WHERE r.family_id = $1 AND a.decision IS NULL ORDER BY a.ordinal";
-        let open: Vec<(Text<RunId>, String, String, String, Text<PolicySource>)> =
-            sql::query_as(select).bind(run.family_id).fetch_all(self.db()).await?;
+        type Row = (Text<RunId>, String, String, String, Text<PolicySource>);
+        let open: Vec<Row> = sql::query_as(select).bind(run.family_id).fetch_all(self.db()).await?;
         for (Text(member), id, server, tool, Text(source)) in open {
             if !blanket_approval_covers(scope, &server, &tool, source) {
                 continue;

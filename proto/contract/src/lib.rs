@@ -10,7 +10,9 @@
 #[cfg(test)]
 mod stored_json_tests;
 
-pub use abide_proto::history::{ChildStatus, LaneMode, Lanes, MAX_FAULTY_REPLIES, NextStep, RunEnding, UnixMillis};
+pub use abide_proto::history::{
+    ChildStatus, LaneMode, Lanes, MAX_FAULTY_REPLIES, NextStep, RemainingRounds, RunEnding, UnixMillis,
+};
 use abide_proto::{
     control_flow::FlowDirective,
     failure::Code,
@@ -159,19 +161,6 @@ pub struct RunLimits {
 pub struct ModelStep {
     pub id: StepId,
     pub rounds: RemainingRounds,
-}
-
-/// What the model is to be told about `max_tool_rounds` at this step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum RemainingRounds {
-    Enough,
-    /// The model is warned.
-    Few {
-        left: u32,
-    },
-    /// The model may still answer, but no call of its reply runs.
-    Spent,
 }
 
 /// What the workflow learns of a model's reply. The content is in the store.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use abide_activities::Client;
+use abide_activities::PeerClient;
 use abide_api::{AskAsPeerRequest, AskAsPeerResponse, KeepPresenceRequest, KeepPresenceResponse};
 use abide_peers::{LONGEST_CLIENT_WAIT, PeerErrorCode, PeerRequest, PresenceProof, check_name, signing::Signed};
 use abide_proto::access::Permission;
@@ -45,7 +45,7 @@ impl Api {
         }
         let person = self.bearer.name.clone();
         let steers_any = self.bearer.may(Permission::Channel);
-        let answer = self.activities.answer_client(Client { org, address, person, steers_any }, ask, wait);
+        let answer = self.activities.answer_client(PeerClient { org, address, person, steers_any }, ask, wait);
         let answer =
             self.stopping.run_until_cancelled(answer).await.ok_or(Status::aborted("the worker is stopping"))?;
         Ok(AskAsPeerResponse { answer_json: answer?.to_string() })

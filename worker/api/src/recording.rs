@@ -15,7 +15,7 @@ impl Api {
         let values = given_values(request.values);
         let (run_spec, variables) = self.runs.freeze(org, &agent, request.model, values, RunInputs::default()).await?;
         let rehearsal =
-            self.activities.rehearse(org, &run_spec, &recording, request.live_model.then_some(&variables)).await;
+            self.activities.test_agent(org, &run_spec, &recording, request.live_model.then_some(&variables)).await;
         let rehearsal = rehearsal.map_err(|failure| Status::failed_precondition(failure.message))?;
         Ok(TestAgentResponse { expected: rehearsal.expected, actual: rehearsal.actual })
     }

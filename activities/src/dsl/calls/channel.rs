@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::{
     CallResult,
-    ledger::{Request, Sent},
+    ledger::{Request, SendResult},
 };
 use crate::dsl::{Task, TaskResult};
 
@@ -26,10 +26,12 @@ impl Task<'_> {
 }
 
 impl Request for Result<Message<'_>, String> {
-    async fn send(&self, ticket: &Ticket<'_>) -> Sent {
+    async fn send(&self, ticket: &Ticket<'_>) -> SendResult {
         match self {
-            Ok(message) => message.send(ticket).await.map_or_else(Sent::Lost, |answer| Sent::Answered(Ok(answer))),
-            Err(why) => Sent::Answered(Err(ProblemType::Configuration.because(why))),
+            Ok(message) => {
+                message.send(ticket).await.map_or_else(SendResult::Lost, |answer| SendResult::Answered(Ok(answer)))
+            }
+            Err(why) => SendResult::Answered(Err(ProblemType::Configuration.because(why))),
         }
     }
 }

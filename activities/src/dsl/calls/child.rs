@@ -59,7 +59,7 @@ impl Task<'_> {
                 CallResult::Routed(summary(None), FALLBACK.into())
             }
             // A spent budget ends the workflow too, so that no `catch` can spend more.
-            _ if let Some(spent) = guards::spent_budget(&store.budgets(self.step.run).await?, guards::NOTHING)
+            _ if let Some(spent) = guards::spent_budget(&store.budgets(self.step.run).await?, guards::NO_USAGE)
                 .filter(|_| code == Some(Code::BudgetExceeded)) =>
             {
                 return Err(TaskError::Interrupted(spent.into()));

@@ -18,7 +18,7 @@ use tonic::{
 
 use super::{
     CallArguments, CallResult,
-    ledger::{Request, Sent},
+    ledger::{Request, SendResult},
     plain,
 };
 use crate::dsl::{Task, TaskResult};
@@ -132,13 +132,13 @@ impl Grpc {
 }
 
 impl Request for Grpc {
-    async fn send(&self, _: &Ticket<'_>) -> Sent {
+    async fn send(&self, _: &Ticket<'_>) -> SendResult {
         let mut client = match self.connect().await {
             Ok(channel) => tonic::client::Grpc::new(channel),
-            Err(why) => return Sent::NotSent(why),
+            Err(why) => return SendResult::NotSent(why),
         };
         if let Err(error) = client.ready().await {
-            return Sent::NotSent(root_cause(&error));
+            return SendResult::NotSent(root_cause(&error));
         }
         let mut request = tonic::Request::new(self.message.clone());
         if let Some(header) = self.authorization.as_ref().and_then(|(_, header)| header.parse().ok()) {
@@ -152,10 +152,10 @@ impl Request for Grpc {
                     serde_json::value::Serializer,
                     &SerializeOptions::new().skip_default_fields(false),
                 );
-                Sent::Answered(json.map_err(|error| ProblemType::Runtime.because(error)))
+                SendResult::Answered(json.map_err(|error| ProblemType::Runtime.because(error)))
             }
-            Err(status) if is_no_answer(&status) => Sent::Lost(root_cause(&status)),
-            Err(status) => Sent::Answered(Err(problem(&status))),
+            Err(status) if is_no_answer(&status) => SendResult::Lost(root_cause(&status)),
+            Err(status) => SendResult::Answered(Err(problem(&status))),
         }
     }
 }

@@ -13,7 +13,7 @@ use url::Url;
 
 use super::{
     CallArguments, CallResult, expand, items,
-    ledger::{Request, Sent},
+    ledger::{Request, SendResult},
     pairs, plain,
 };
 use crate::dsl::{Task, TaskResult};
@@ -165,21 +165,21 @@ async fn body(mut response: Response) -> reqwest::Result<Option<Vec<u8>>> {
 }
 
 impl Request for Http {
-    async fn send(&self, _: &Ticket<'_>) -> Sent {
+    async fn send(&self, _: &Ticket<'_>) -> SendResult {
         let request = self.request.try_clone().expect("its body is in memory");
         let redirects =
             if self.takes_redirects && request.method().is_safe() { Redirects::Follow } else { Redirects::Stop };
         let response = match execute(request, redirects).await {
             Ok(response) => response,
-            Err(error) if error.is_unsent() => return Sent::NotSent(root_cause(&error)),
-            Err(error) => return Sent::Lost(root_cause(&error)),
+            Err(error) if error.is_unsent() => return SendResult::NotSent(root_cause(&error)),
+            Err(error) => return SendResult::Lost(root_cause(&error)),
         };
         let status = response.status();
         let headers = response.headers().clone();
         let bytes = match body(response).await {
             Ok(Some(bytes)) => bytes,
-            Ok(None) => return Sent::Lost("its answer has over 8 MiB".into()),
-            Err(error) => return Sent::Lost(root_cause(&error.without_url())),
+            Ok(None) => return SendResult::Lost("its answer has over 8 MiB".into()),
+            Err(error) => return SendResult::Lost(root_cause(&error.without_url())),
         };
         let text = || String::from_utf8_lossy(&bytes);
         let is_write = !self.request.method().is_safe();
@@ -187,10 +187,10 @@ impl Request for Http {
         if is_write
             && (matches!(status.as_u16(), 502 | 504) || (matches!(status.as_u16(), 301 | 302) && !self.takes_redirects))
         {
-            return Sent::Lost(format!("the server answered {status}"));
+            return SendResult::Lost(format!("the server answered {status}"));
         }
         if !(status.is_success() || (status.is_redirection() && self.takes_redirects) || (is_write && status == 303)) {
-            return Sent::Answered(Err(ProblemType::Communication
+            return SendResult::Answered(Err(ProblemType::Communication
                 .because(format!("the server answered {status}: {}", text()))
                 .with_status(status.as_u16())));
         }
@@ -207,7 +207,7 @@ impl Request for Http {
         };
         let headers: Value =
             headers.iter().map(|(name, value)| (name.as_str(), String::from_utf8_lossy(value.as_bytes()))).collect();
-        Sent::Answered(Ok(match self.output.as_str() {
+        SendResult::Answered(Ok(match self.output.as_str() {
             "response" => {
                 json!({"request": self.described, "statusCode": status.as_u16(), "headers": headers, "content": content})
             }

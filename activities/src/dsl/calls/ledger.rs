@@ -31,11 +31,11 @@ pub(super) trait Request: Sync {
     }
 
     /// Sends once.
-    fn send(&self, ticket: &Ticket<'_>) -> impl Future<Output = Sent> + Send;
+    fn send(&self, ticket: &Ticket<'_>) -> impl Future<Output = SendResult> + Send;
 }
 
 /// The outcome of sending a request once.
-pub(super) enum Sent {
+pub(super) enum SendResult {
     Answered(Result<Value, Problem>),
     /// The request provably did not arrive.
     NotSent(String),
@@ -228,10 +228,10 @@ impl<R: Request> ToolConnection for RequestLink<'_, R> {
         };
         tokio::select! {
             sent = self.request.send(&ticket) => match sent {
-                Sent::Answered(Ok(output)) => answered(CallOutcome::Ok, output),
-                Sent::Answered(Err(Problem(error))) => answered(CallOutcome::Error, error),
-                Sent::NotSent(why) => Delivery::NotSent(mask.text(&why)),
-                Sent::Lost(why) => Delivery::Lost(mask.text(&why)),
+                SendResult::Answered(Ok(output)) => answered(CallOutcome::Ok, output),
+                SendResult::Answered(Err(Problem(error))) => answered(CallOutcome::Error, error),
+                SendResult::NotSent(why) => Delivery::NotSent(mask.text(&why)),
+                SendResult::Lost(why) => Delivery::Lost(mask.text(&why)),
             },
             () = give_up => Delivery::Lost("its task ended while it was under way".into()),
         }

@@ -18,7 +18,7 @@ use crate::{
     llm_call::{
         models,
         models::retry,
-        reply::{CORRECTIONS, misfit},
+        reply::{CORRECTIONS, schema_violation},
     },
     unless_stopped,
 };
@@ -93,7 +93,7 @@ impl Task<'_> {
             };
             usage = usage + model.usage(reply.tokens);
             let why = match schema {
-                Some(schema) => misfit(&*context.evaluator, schema, &mut reply.parts).await,
+                Some(schema) => schema_violation(&*context.evaluator, schema, &mut reply.parts).await,
                 None => None,
             };
             if let Some(why) = &why

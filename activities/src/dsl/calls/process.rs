@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::{
     CallArguments, CallResult, items,
-    ledger::{Request, Sent},
+    ledger::{Request, SendResult},
     pairs, plain,
 };
 use crate::dsl::{Task, TaskResult};
@@ -84,15 +84,15 @@ impl Request for Command<'_> {
         self.gap.as_ref().map(|gap| format!("Run {{{{args.command}}}} ({gap})"))
     }
 
-    async fn send(&self, _: &Ticket<'_>) -> Sent {
+    async fn send(&self, _: &Ticket<'_>) -> SendResult {
         let (code, stdout, stderr, blocked) = match self.workspace.run(self.program.clone()).await {
             Ok(ProgramOutput { code, stdout, stderr, blocked }) => {
                 (code, self.mask.text(&stdout), self.mask.text(&stderr), blocked)
             }
-            Err(Error::Store(error)) => return Sent::Lost(error.to_string()),
-            Err(error) => return Sent::Answered(Err(ProblemType::Configuration.because(error))),
+            Err(Error::Store(error)) => return SendResult::Lost(error.to_string()),
+            Err(error) => return SendResult::Answered(Err(ProblemType::Configuration.because(error))),
         };
-        Sent::Answered(match self.returns {
+        SendResult::Answered(match self.returns {
             "all" => Ok(json!({"code": code, "stdout": stdout, "stderr": stderr})),
             "code" => Ok(code.into()),
             _ if code != 0 => {

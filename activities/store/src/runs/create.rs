@@ -65,7 +65,7 @@ impl NewRun {
             message: message.into(),
             images: Vec::new(),
             notify: Vec::new(),
-            run_spec: run_spec,
+            run_spec,
             variables: Variables::default(),
             by: by.into(),
         }

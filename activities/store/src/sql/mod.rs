@@ -272,10 +272,10 @@ impl<R: Row, T> Query<R, T> {
     /// Streams the rows, for a query with more than memory should hold.
     pub async fn for_each(self, pool: &Pool, mut each: impl FnMut(T)) -> Result<()> {
         let each = |cells| R::read(cells).map(self.take).map(&mut each);
-        Ok(match pool {
+        let scanned = match pool {
             Pool::SqliteReader(database) | Pool::SqliteWriter(database) => database.scan(self.statement, each).await,
             Pool::Postgres(pool) => postgres::scan(pool, self.statement, each).await,
-        }
-        .map_err(database_error)?)
+        };
+        scanned.map_err(database_error)
     }
 }

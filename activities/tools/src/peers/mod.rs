@@ -19,7 +19,7 @@ use crate::peers::request_handler::{PeerAccess, PeerRequestHandler};
 const POLL: Duration = Duration::from_millis(100);
 
 /// An MCP client that acts as a peer through the API.
-pub struct Client {
+pub struct PeerClient {
     pub org: String,
     pub address: String,
     pub person: String,
@@ -31,11 +31,11 @@ pub struct Client {
 pub async fn answer_client(
     store: &Store,
     provider_settings: &Values,
-    client: Client,
+    client: PeerClient,
     request: PeerRequest,
     wait: Duration,
 ) -> Result<Value> {
-    let Client { org, address, person, steers_any } = &client;
+    let PeerClient { org, address, person, steers_any } = &client;
     let handler = PeerRequestHandler {
         store,
         provider_settings,
