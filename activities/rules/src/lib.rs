@@ -5,6 +5,7 @@
 pub mod approval;
 pub mod call_refusal;
 pub mod deliveries;
+pub mod drift;
 pub mod file_review;
 pub mod guards;
 pub mod hosting;

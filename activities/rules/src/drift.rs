@@ -1,0 +1,181 @@
+//! Compares a server's live tools with a run's plan, and revises the plan where they differ.
+
+use std::collections::BTreeMap;
+
+use abide_documents::ToolPin;
+use abide_proto::{catalog::Catalog, message::clip, tool::ToolDefinition};
+
+use crate::{
+    plan::{Plan, PlannedTool, RunSpec},
+    tool_rules,
+};
+
+const MAX_DIFFERENCE_CHARS: usize = 20_000;
+
+/// A tool's name on its server, and how the tool differs from the plan.
+pub type ToolChange = (String, String);
+
+/// Returns how many tools the plan may still gain, if its model takes `max_tools`.
+pub fn max_new_tools(run_spec: &RunSpec, plan: &Plan, max_tools: usize) -> usize {
+    // In plan mode, what the plan lacks was left out on purpose.
+    if run_spec.inputs.reads_only { 0 } else { max_tools.saturating_sub(plan.tools.len()) }
+}
+
+/// Returns the server's tools that are new, followed by those that have changed or are gone.
+///
+/// A new tool counts only if the model accepts it, and only up to `max_new_tools`.
+pub fn changes<'a>(
+    plan: &Plan,
+    slug: &str,
+    live_tools: impl IntoIterator<Item = &'a ToolDefinition>,
+    max_new_tools: usize,
+    model_accepts: impl Fn(&ToolDefinition) -> bool,
+) -> Vec<ToolChange> {
+    let of_server = plan.tools.iter().filter(|tool| tool.server == slug);
+    let planned: BTreeMap<_, _> = of_server.map(|tool| (&tool.definition.name, &tool.definition)).collect();
+    let live: BTreeMap<_, _> = live_tools.into_iter().map(|tool| (&tool.name, tool)).collect();
+
+    let new = live.values().filter(|tool| !planned.contains_key(&tool.name) && model_accepts(tool));
+    let mut changes: Vec<_> = new.take(max_new_tools).map(|tool| (tool.name.clone(), "it is new".to_owned())).collect();
+    for (name, definition) in planned {
+        match live.get(name) {
+            Some(now) if *now == definition => {}
+            Some(now) => changes.push((name.clone(), definition.difference(now))),
+            None => changes.push((name.clone(), "it is gone".into())),
+        }
+    }
+    changes
+}
+
+/// Returns the plan with the changes applied. `selected` has the tools that the run would get from the server now.
+pub fn revised_plan(plan: &Plan, slug: &str, changes: &[ToolChange], selected: Vec<PlannedTool>) -> Plan {
+    let change_of =
+        |tool: &PlannedTool| changes.iter().find(|(name, _)| tool.server == slug && *name == tool.definition.name);
+    let mut revised = plan.clone();
+    revised.tools.retain(|tool| change_of(tool).is_none());
+    for tool in selected {
+        let Some((_, difference)) = change_of(&tool) else { continue };
+        // A second change must not hide a first that nobody has seen.
+        let description = match plan.tool(&tool.name).and_then(|planned| planned.drift.as_ref()) {
+            Some(earlier) => format!("{earlier}; then {difference}"),
+            None => difference.clone(),
+        };
+        let drift = if tool.definition.built_in { None } else { Some(clip(description, MAX_DIFFERENCE_CHARS)) };
+        revised.tools.push(PlannedTool { drift, ..tool });
+    }
+    revised
+}
+
+/// Pins each new or changed tool of the server, if a pin or an override names a tool that is gone.
+///
+/// Any of those tools may be that one under another name. Returns a warning that names the rules.
+pub fn gate_possible_renames(run_spec: &RunSpec, slug: &str, catalog: &Catalog, plan: &mut Plan) -> Option<String> {
+    let mut rules = tool_rules::of_agent(run_spec, slug);
+    rules.retain(|rule| rule.can_gate);
+    let unmatched = tool_rules::unmatched(slug, catalog, rules)?;
+    for tool in plan.tools.iter_mut().filter(|tool| tool.server == slug && tool.drift.is_some()) {
+        let pin = ToolPin {
+            tool_name: tool.definition.name.clone(),
+            message: Some("Execute {{tool_name}}, which may have replaced a tool that needs approval".into()),
+            when: None,
+        };
+        if !tool.pins.contains(&pin) {
+            tool.pins.insert(0, pin);
+        }
+    }
+    Some(format!("every call of a new or changed tool of `{slug}` needs approval from now on: {unmatched}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+
+    fn definition(name: &str) -> ToolDefinition {
+        ToolDefinition { name: name.into(), ..Default::default() }
+    }
+
+    fn planned(slug: &str, definition: ToolDefinition) -> PlannedTool {
+        PlannedTool::new(slug, &Default::default(), definition, &Default::default())
+    }
+
+    /// The plan has `refund` and `status` of the server `shop`, and `refund` of the server `bank`.
+    fn plan() -> Plan {
+        let tools = [("shop", "refund"), ("shop", "status"), ("bank", "refund")];
+        Plan { tools: tools.map(|(slug, name)| planned(slug, definition(name))).into(), ..Default::default() }
+    }
+
+    fn run_spec(server: Value) -> RunSpec {
+        let frozen = |slug: &str, spec: Value| json!({"slug": slug, "version": 1, "origin": "/", "spec": spec});
+        let mut run_spec = RunSpec::of(from_value(frozen("clerk", json!({}))).unwrap());
+        run_spec.servers.insert("shop".into(), from_value(frozen("shop", server)).unwrap());
+        run_spec
+    }
+
+    fn change(name: &str, difference: &str) -> ToolChange {
+        (name.into(), difference.into())
+    }
+
+    #[test]
+    fn new_changed_and_missing_tools_are_changes() {
+        assert!(changes(&plan(), "shop", &["status", "refund"].map(definition), 9, |_| true).is_empty());
+
+        let reworded = ToolDefinition { description: "Pays twice.".into(), ..definition("refund") };
+        let difference = definition("refund").difference(&reworded);
+        assert_eq!(
+            changes(&plan(), "shop", &[reworded, definition("track")], 9, |_| true),
+            [change("track", "it is new"), change("refund", &difference), change("status", "it is gone")]
+        );
+    }
+
+    #[test]
+    fn a_new_tool_counts_only_if_the_model_can_take_it() {
+        let live = ["refund", "status", "a", "b", "c"].map(definition);
+        assert_eq!(changes(&plan(), "shop", &live, 1, |tool| tool.name != "a"), [change("b", "it is new")]);
+
+        let mut run_spec = run_spec(json!({}));
+        assert_eq!(max_new_tools(&run_spec, &plan(), 5), 2);
+        assert_eq!(max_new_tools(&run_spec, &plan(), 2), 0);
+        run_spec.inputs.reads_only = true;
+        assert_eq!(max_new_tools(&run_spec, &plan(), 5), 0);
+    }
+
+    #[test]
+    fn a_revision_touches_only_the_changed_tools_and_keeps_earlier_differences() {
+        let selected = || vec![planned("shop", definition("refund"))];
+        let first = [change("refund", "first"), change("status", "it is gone")];
+        let once = revised_plan(&plan(), "shop", &first, selected());
+        let twice = revised_plan(&once, "shop", &[change("refund", "second")], selected());
+        let tools: Vec<_> = twice.tools.iter().map(|tool| (tool.name.as_str(), tool.drift.as_deref())).collect();
+        assert_eq!(tools, [("bank__refund", None), ("shop__refund", Some("first; then second"))]);
+    }
+
+    #[test]
+    fn a_tool_that_abide_provides_is_not_marked_as_changed() {
+        let tool = planned("shop", ToolDefinition { built_in: true, ..definition("read_resource") });
+        let revised = revised_plan(&plan(), "shop", &[change("read_resource", "it is new")], vec![tool]);
+        assert_eq!(revised.tool("shop__read_resource").unwrap().drift, None);
+    }
+
+    #[test]
+    fn a_changed_tool_is_pinned_once_while_a_pinned_tool_is_gone() {
+        let run_spec = run_spec(json!({"pinned_tool_approvals": [{"tool_name": "charge"}]}));
+        let catalog =
+            |names: &[&str]| Catalog { tools: names.iter().copied().map(definition).collect(), ..Default::default() };
+        let pin_counts = |plan: &Plan| plan.tools.iter().map(|tool| tool.pins.len()).collect::<Vec<_>>();
+        let mut plan = plan();
+        plan.tools[0].drift = Some("it is new".into());
+        plan.tools[2].drift = Some("it is new".into());
+
+        let complete = catalog(&["charge", "refund", "status"]);
+        assert_eq!(gate_possible_renames(&run_spec, "shop", &complete, &mut plan), None);
+        assert_eq!(pin_counts(&plan), [0, 0, 0]);
+
+        for _ in 0..2 {
+            let warning = gate_possible_renames(&run_spec, "shop", &catalog(&["refund", "status"]), &mut plan);
+            assert!(warning.unwrap().contains("`charge`"));
+            assert_eq!(pin_counts(&plan), [1, 0, 0]);
+        }
+    }
+}
