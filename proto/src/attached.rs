@@ -15,11 +15,6 @@ impl AttachedTool {
     pub const OF_RECORDS: [Self; 5] =
         [Self::DescribeDatastore, Self::FindRecords, Self::InsertRecord, Self::UpdateRecord, Self::DeleteRecord];
 
-    /// A server's tool of the same name is not one.
-    pub fn named(server: &str, tool: &str) -> Option<Self> {
-        if server.is_empty() { tool.parse().ok() } else { None }
-    }
-
     pub fn writes(self) -> bool {
         !matches!(self, Self::DescribeDatastore | Self::FindRecords)
     }

@@ -28,13 +28,6 @@ pub enum HarnessPermission {
     Other,
 }
 
-impl HarnessPermission {
-    /// A server's tool of the same name is not one.
-    pub fn named(server: &str, tool: &str) -> Option<Self> {
-        if server.is_empty() { tool.parse().ok() } else { None }
-    }
-}
-
 /// What is stored of a session's harness, so that a new process can continue its conversation.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct HarnessSessionState {

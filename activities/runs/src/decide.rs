@@ -2,11 +2,10 @@
 
 use abide_dispatch::Evaluator;
 use abide_proto::{
-    harness::HarnessPermission,
     run::{Approval, Decision},
     tool::model_facing_name,
 };
-use abide_rules::approval::ApprovalDecision;
+use abide_rules::{approval::ApprovalDecision, tool_kind::ToolKind};
 use serde_json::Value;
 
 use crate::{
@@ -86,7 +85,8 @@ impl Runs {
     }
 
     async fn check_edit(&self, evaluator: &dyn Evaluator, approval: &Approval, arguments: &Value) -> Result<()> {
-        if HarnessPermission::named(&approval.server, &approval.tool).is_some() && *arguments != approval.arguments {
+        let kind = ToolKind::of(&approval.server, &approval.tool);
+        if matches!(kind, ToolKind::HarnessPermission(_)) && *arguments != approval.arguments {
             let why = "a harness runs its own tool only as it has asked to; reject it, and say with `-m` what you want";
             return Err(Error::refused(why));
         }

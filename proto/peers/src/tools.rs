@@ -30,11 +30,6 @@ pub enum PeerTool {
 }
 
 impl PeerTool {
-    /// A server's tool of the same name is not one.
-    pub fn named(server: &str, tool: &str) -> Option<Self> {
-        if server.is_empty() { tool.parse().ok() } else { None }
-    }
-
     pub fn only_reads(self) -> bool {
         matches!(self, Self::SessionWait | Self::SessionEvents | Self::PeersList | Self::NegotiationRead)
     }

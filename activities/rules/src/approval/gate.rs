@@ -1,7 +1,6 @@
 //! Decides whether one call may run now, and otherwise words what a person or the model is told.
 
 use abide_proto::{
-    attached::AttachedTool,
     id::Digest,
     run::{CallOutcome, Decision, PolicySource},
     tool::ToolResult,
@@ -16,6 +15,7 @@ use super::{
 use crate::{
     plan::PlannedTool,
     repeats::{LaterCall, RepeatRisk, UnknownOperation, may_repeat},
+    tool_kind::ToolKind,
 };
 
 const UNATTENDED: &str = "This call needs a person's approval, and this run is unattended, so it was skipped. Do not try \
@@ -63,7 +63,7 @@ pub fn decide(inputs: GateInputs<'_>) -> GateDecision {
     let repeated: Vec<_> = inputs.unknown_writes.iter().filter(|earlier| may_repeat(&later, earlier)).collect();
     // No attached tool waits for a person, so a call that may be a repeat is refused.
     if let Some(earlier) = repeated.last()
-        && AttachedTool::named(&tool.server, name).is_some()
+        && matches!(tool.kind(), ToolKind::Attached(_))
     {
         let why = format!("it may repeat operation {}, which got no answer and may have taken effect.", earlier.id);
         return GateDecision::Refused(ToolResult::not_run(why));

@@ -1,8 +1,8 @@
 //! What the workflow is told of a model's reply: whether it ends the run, and which tools it calls.
 
-use abide_documents::builtin::Builtin;
-use abide_peers::PeerTool;
-use abide_proto::{failure::Code, harness::HarnessPermission, history::NextStep, tool::model_facing_name};
+use abide_proto::{failure::Code, history::NextStep, tool::model_facing_name};
+
+use crate::tool_kind::ToolKind;
 
 /// The facts that decide what follows a reply.
 #[derive(Clone, Copy, Debug, Default)]
@@ -31,15 +31,14 @@ pub fn next_step(reply: ReplyFacts) -> NextStep {
 /// Returns the name under which a call appears in Temporal's history.
 ///
 /// The name is empty if the model has made the tool up. Such a name is content, and a history holds no content.
+/// It is also empty for the attached tools, and for those that read abide's own records.
 pub fn tool_name_for_history(server: &str, tool: &str) -> String {
-    if server.is_empty() && !is_provided_by_abide(tool) {
-        return String::new();
+    match ToolKind::of(server, tool) {
+        ToolKind::Mcp | ToolKind::Builtin(_) | ToolKind::Peer(_) | ToolKind::HarnessPermission(_) => {
+            model_facing_name(server, tool)
+        }
+        ToolKind::Attached(_) | ToolKind::Own(_) | ToolKind::Unknown => String::new(),
     }
-    model_facing_name(server, tool)
-}
-
-fn is_provided_by_abide(tool: &str) -> bool {
-    tool.parse::<Builtin>().is_ok() || tool.parse::<PeerTool>().is_ok() || tool.parse::<HarnessPermission>().is_ok()
 }
 
 #[cfg(test)]

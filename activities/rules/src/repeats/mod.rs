@@ -4,14 +4,13 @@ mod difference;
 
 use abide_documents::builtin::Builtin;
 use abide_proto::{
-    attached::AttachedTool,
     id::{Digest, OperationId},
     run::CallOutcome,
 };
 use difference::are_clearly_different;
 use serde_json::Value;
 
-use crate::{ledger::State, plan::PlannedTool};
+use crate::{ledger::State, plan::PlannedTool, tool_kind::ToolKind};
 
 /// An earlier write whose outcome the model does not know.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,22 +69,21 @@ pub(crate) struct LaterCall<'a> {
 
 /// `earlier` is a call of a tool with the same name, on any server.
 pub(crate) fn may_repeat(later: &LaterCall<'_>, earlier: &UnknownOperation) -> bool {
-    let server = &later.tool.server;
-    let name = &later.tool.definition.name;
+    let kind = later.tool.kind();
     let arguments = later.arguments;
-    let is_same_server = earlier.server == *server || earlier.destination == *later.destination;
-    let can_wait_for_person = AttachedTool::named(server, name).is_none();
+    let is_same_server = earlier.server == later.tool.server || earlier.destination == *later.destination;
+    let can_wait_for_person = !matches!(kind, ToolKind::Attached(_));
     if earlier.doubt == RepeatRisk::Unresolved && is_same_server && can_wait_for_person && !later.approve_all {
         return true;
     }
-    if server.is_empty() {
+    if kind != ToolKind::Mcp {
         // A command or a message is all free text. A write that took effect stays on record for the whole session, so
         // the general rule would stop every later command, and every later message to that recipient, for good.
         if earlier.doubt == RepeatRisk::TookEffect {
             return has_same_content(&earlier.arguments, arguments);
         }
         // The other arguments of a command say only how it is run.
-        if name.parse() == Ok(Builtin::Execute) {
+        if kind == ToolKind::Builtin(Builtin::Execute) {
             return true;
         }
     }

@@ -15,7 +15,7 @@ use abide_proto::{
     run::CallOutcome,
     tool::{ToolDefinition, ToolResult},
 };
-use abide_rules::{hosting::HostEpoch, repeats::UnknownOperation};
+use abide_rules::{hosting::HostEpoch, repeats::UnknownOperation, tool_kind::ToolKind};
 use abide_store::{Channel, Error, Result, Store};
 use serde_json::{Value, json};
 
@@ -114,7 +114,7 @@ impl<'a> Message<'a> {
         let directory = self.store.sender_directory(org, &self.to.recipient).await?;
         let repeated = unknown.iter().find(|earlier| {
             // The gate judges calls with equal arguments, and one of those can be this very call.
-            let is_other_message = earlier.server.is_empty() && earlier.arguments != *arguments;
+            let is_other_message = earlier.arguments != *arguments;
             is_other_message && may_repeat(self.provider, &directory, &self.to.recipient, arguments, earlier)
         });
         if let Some(earlier) = repeated {
@@ -187,7 +187,10 @@ pub async fn call(
     let store = context.store;
     let mut message = Message::prepare(context, &call.arguments).await?;
     if let Ok(message) = &mut message {
-        let unknown = store.unknown_operations(context.session, &call_context.tool.definition.name).await?;
+        let name = &call_context.tool.definition.name;
+        let mut unknown = store.unknown_operations(context.session, name).await?;
+        // A server may have a tool of the same name.
+        unknown.retain(|earlier| ToolKind::of(&earlier.server, name) != ToolKind::Mcp);
         message.refuse_if_repeat(context.org, &call.arguments, &unknown).await?;
     }
     dispatch(store, call.id, call_context, epoch, &Tool { call_context, message: &message }).await
