@@ -123,9 +123,18 @@ pub enum Delivery {
     Lost(String),
 }
 
+/// How far a call has got, and what its caller has to do next.
+#[derive(Debug, PartialEq)]
+pub enum DispatchOutcome {
+    /// The call has its result, or it waits.
+    Progress(CallProgress),
+    /// The call, its tool or its login has changed, so the caller has to read them again and judge the call by those.
+    JudgeAgain,
+}
+
 /// Takes a call as far as it can go: to its result, or to a person. Any number of attempts may run, at any time.
 ///
-/// Returns None if the context is out of date, since the tool or the login has changed. Nothing was sent then.
+/// Returns [`DispatchOutcome::JudgeAgain`] if the tool or the login has changed. Nothing was sent then.
 /// Dispatch never changes a plan, so the caller has to bring the context up to date before it tries again.
 pub async fn dispatch(
     store: &impl DispatchStore,
@@ -133,23 +142,25 @@ pub async fn dispatch(
     context: &CallContext<'_>,
     epoch: HostEpoch,
     target: &impl CallTarget,
-) -> Result<Option<CallProgress>> {
+) -> Result<DispatchOutcome> {
     let mut backoff = BACKOFF.into_iter();
     let began = Instant::now();
     loop {
         let call = store.call_when_not_sending(id).await?;
         if let Some(pause) = call.pause {
-            return Ok(Some(CallProgress::Gated(pause)));
+            return Ok(DispatchOutcome::Progress(CallProgress::Gated(pause)));
         }
         if let Some(lost) = &call.unknown_outcome {
             match recovery::recover(store, &call, lost, context, target).await? {
                 None => continue,
-                waiting => return Ok(waiting),
+                Some(progress) => return Ok(DispatchOutcome::Progress(progress)),
             }
         }
         let permit = match gate::check(store, context, &call).await? {
-            GateOutcome::Settled => return Ok(Some(CallProgress::Settled)),
-            GateOutcome::Waiting(approval) => return Ok(Some(CallProgress::Gated(approval.into()))),
+            GateOutcome::Settled => return Ok(DispatchOutcome::Progress(CallProgress::Settled)),
+            GateOutcome::Waiting(approval) => {
+                return Ok(DispatchOutcome::Progress(CallProgress::Gated(approval.into())));
+            }
             GateOutcome::Declined(result) => {
                 store.settle(id, &result).await?;
                 continue;
@@ -158,7 +169,7 @@ pub async fn dispatch(
         };
         let answers = match answers(store, &call).await? {
             Ok(answers) => answers,
-            Err(open) => return Ok(Some(CallProgress::Gated(open.into()))),
+            Err(open) => return Ok(DispatchOutcome::Progress(CallProgress::Gated(open.into()))),
         };
 
         // An approval or a question may be days old, and was about the tool as it was then.
@@ -166,14 +177,18 @@ pub async fn dispatch(
         let attempt = match unless_stopped(store, id, target.connect(waited)).await? {
             Err(ConnectError::Down(why)) => Attempt::Failed(ToolResult::not_run(why)),
             Err(ConnectError::Login(needed)) => match store.await_login(id.run, &call.server, &needed).await? {
-                LoginWait::Open(question) => return Ok(Some(CallProgress::Gated(question.into()))),
+                LoginWait::Open(question) => {
+                    return Ok(DispatchOutcome::Progress(CallProgress::Gated(question.into())));
+                }
                 LoginWait::Declined => {
                     Attempt::Result(ToolResult::not_run("its server needs a login, and nobody gave one."))
                 }
                 LoginWait::Over => continue,
             },
-            Ok(link) if link.definition(&call.tool).as_ref() != Some(&context.tool.definition) => return Ok(None),
-            Ok(link) if *link.authority() != context.authority => return Ok(None),
+            Ok(link) if link.definition(&call.tool).as_ref() != Some(&context.tool.definition) => {
+                return Ok(DispatchOutcome::JudgeAgain);
+            }
+            Ok(link) if *link.authority() != context.authority => return Ok(DispatchOutcome::JudgeAgain),
             Ok(_) if call.continuation.round > MAX_INPUT_ROUNDS => {
                 let why = format!(
                     "The server still wanted more input after {MAX_INPUT_ROUNDS} rounds, so this call was given up."
@@ -197,7 +212,7 @@ pub async fn dispatch(
             }
             Attempt::Failed(result) | Attempt::Result(result) => {
                 if store.settle(id, &result).await? {
-                    return Ok(Some(CallProgress::Settled));
+                    return Ok(DispatchOutcome::Progress(CallProgress::Settled));
                 }
             }
         }

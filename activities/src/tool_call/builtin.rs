@@ -1,21 +1,19 @@
 //! Finds the host and the workspace for a call of a built-in tool.
 
-use abide_contract::CallProgress;
-use abide_dispatch::Call;
+use abide_dispatch::{Call, DispatchOutcome};
 use abide_documents::builtin::Builtin;
 use abide_rules::plan::PlannedTool;
 use abide_tools::builtin::{self, BuiltinHost, delegation};
 
 use crate::{Result, Services, context::RunContext, unless_stopped};
 
-/// Returns None if the caller has to read the call again.
 pub(super) async fn call(
     services: &Services,
     context: &RunContext,
     call: &Call,
     tool: Builtin,
     planned: &PlannedTool,
-) -> Result<Option<CallProgress>> {
+) -> Result<DispatchOutcome> {
     let tool_context = services.tool_context(context);
     if tool == Builtin::Task {
         let call_context = context.call_context(planned).await?;

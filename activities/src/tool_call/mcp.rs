@@ -8,8 +8,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use abide_contract::CallProgress;
-use abide_dispatch::{Call, dispatch};
+use abide_dispatch::{Call, DispatchOutcome, dispatch};
 use abide_proto::tool::ToolResult;
 use abide_rules::plan::PlannedTool;
 
@@ -25,18 +24,18 @@ use crate::{
 /// How often a call is judged, if its tool or its login keeps changing.
 const MAX_JUDGEMENTS: usize = 4;
 
-/// `planned` is None if the server has dropped the tool. Returns None if the caller has to read the call again.
+/// `planned` is None if the server has dropped the tool.
 pub(super) async fn call(
     services: &Arc<Services>,
     context: &Arc<RunContext>,
     call: &Call,
     planned: Option<&PlannedTool>,
     attempt: CallAttempt,
-) -> Result<Option<CallProgress>> {
+) -> Result<DispatchOutcome> {
     let store = &services.store;
-    let refuse = async |why: &str| -> Result<Option<CallProgress>> {
+    let refuse = async |why: &str| -> Result<DispatchOutcome> {
         store.settle(call.id, &ToolResult::not_run(why)).await?;
-        Ok(None)
+        Ok(DispatchOutcome::JudgeAgain)
     };
     servers::check_stdio_allowed(services, &context.run_spec.servers[&call.server])?;
     let Some(tool) = planned else { return refuse("the server no longer has this tool.").await };
@@ -51,12 +50,12 @@ pub(super) async fn call(
     let server = RunServer { services, context, hosted_run: &hosted_run, slug: &call.server };
     let call_context = context.call_context(tool).await?;
     let sending = Box::pin(dispatch(store, call.id, &call_context, hosted_run.epoch, &server));
-    if let Some(progress) = as_agent_activity(services, context, call.id, sending).await?? {
+    if let DispatchOutcome::Progress(progress) = as_agent_activity(services, context, call.id, sending).await?? {
         server.update_plan_after_call().await;
-        return Ok(Some(progress));
+        return Ok(DispatchOutcome::Progress(progress));
     }
     match unless_stopped(store, context.run, server.update_plan()).await {
-        Ok(()) => Ok(None),
+        Ok(()) => Ok(DispatchOutcome::JudgeAgain),
         Err(Interruption::Failed(_)) => {
             refuse("the server's tools have changed, and that could not be recorded.").await
         }

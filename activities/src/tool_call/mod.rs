@@ -7,7 +7,7 @@ mod operation_read;
 use std::sync::Arc;
 
 use abide_contract::CallProgress;
-use abide_dispatch::Call;
+use abide_dispatch::{Call, DispatchOutcome};
 use abide_proto::{
     attached::AttachedTool,
     id::CallId,
@@ -44,20 +44,19 @@ pub(crate) async fn run(services: &Arc<Services>, id: CallId, is_local: bool) ->
         if let Some(pause) = call.pause {
             return Ok(CallProgress::Gated(pause));
         }
-        if let Some(progress) = Box::pin(call_by_kind(services, &context, &call, attempt)).await? {
+        if let DispatchOutcome::Progress(progress) = Box::pin(call_by_kind(services, &context, &call, attempt)).await? {
             return Ok(progress);
         }
         attempt.earlier_rounds += 1;
     }
 }
 
-/// Returns None if the call or the plan has changed in the store, so that both have to be read again.
 async fn call_by_kind(
     services: &Arc<Services>,
     context: &Arc<RunContext>,
     call: &Call,
     attempt: CallAttempt,
-) -> Result<Option<CallProgress>> {
+) -> Result<DispatchOutcome> {
     let store = &services.store;
     let tool_context = services.tool_context(context);
     let plan = context.plan().await?;
@@ -72,15 +71,15 @@ async fn call_by_kind(
         }
         (ToolKind::Attached(tool), Some(planned)) => {
             Box::pin(records::call(&tool_context, call, tool, planned)).await?;
-            Ok(None)
+            Ok(DispatchOutcome::JudgeAgain)
         }
         (ToolKind::Peer(tool), Some(planned)) => {
             let call_context = context.call_context(planned).await?;
-            Ok(Some(Box::pin(peers::call(&tool_context, call, tool, &call_context)).await?))
+            Ok(DispatchOutcome::Progress(Box::pin(peers::call(&tool_context, call, tool, &call_context)).await?))
         }
         (ToolKind::HarnessPermission(_), Some(planned)) => {
             let call_context = context.call_context(planned).await?;
-            Ok(Some(Box::pin(harness::grant_permission(store, &call_context, call)).await?))
+            Ok(DispatchOutcome::Progress(Box::pin(harness::grant_permission(store, &call_context, call)).await?))
         }
         (ToolKind::Own(OwnTool::ResultRead), _) => {
             settle(store, call, own_tools::read_result(&tool_context, call).await?).await
@@ -94,7 +93,7 @@ async fn call_by_kind(
     }
 }
 
-async fn settle(store: &Store, call: &Call, result: ToolResult) -> Result<Option<CallProgress>> {
+async fn settle(store: &Store, call: &Call, result: ToolResult) -> Result<DispatchOutcome> {
     store.settle(call.id, &result).await?;
-    Ok(Some(CallProgress::Settled))
+    Ok(DispatchOutcome::Progress(CallProgress::Settled))
 }

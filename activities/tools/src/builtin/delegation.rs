@@ -1,7 +1,7 @@
 //! The built-in tool `task`, which starts a sub-agent and returns its answer.
 
 use abide_contract::CallProgress;
-use abide_dispatch::{Call, CallContext, admit};
+use abide_dispatch::{Call, CallContext, DispatchOutcome, admit};
 use abide_proto::{
     run::{CallOutcome, RunState},
     tool::ToolResult,
@@ -11,18 +11,18 @@ use abide_store::Result;
 
 use crate::{ToolContext, context::child_key};
 
-/// The call waits for its child as it would for a person. None means that the call has to be dispatched again.
+/// The call waits for its child as it would for a person.
 pub async fn call(
     context: &ToolContext<'_>,
     call: &Call,
     call_context: &CallContext<'_>,
     parent_model: &str,
-) -> Result<Option<CallProgress>> {
+) -> Result<DispatchOutcome> {
     let store = context.store;
     let key = child_key(call.id);
     let Some(child) = store.child(context.run, &key).await? else {
-        if let held @ Some(_) = admit(store, call_context, call).await? {
-            return Ok(held);
+        if let Some(progress) = admit(store, call_context, call).await? {
+            return Ok(DispatchOutcome::Progress(progress));
         }
         let text = |key: &str| call.arguments[key].as_str().unwrap_or_default();
         let sub_agent =
@@ -34,11 +34,11 @@ pub async fn call(
         if let Err(error) = started {
             store.settle(call.id, &ToolResult::not_run(error.into_refusal()?)).await?;
         }
-        return Ok(None);
+        return Ok(DispatchOutcome::JudgeAgain);
     };
     let child = store.run(child).await?;
     let result = match (child.state, &child.reason) {
-        (state, _) if !state.is_final() => return Ok(Some(CallProgress::Gated(child.id.into()))),
+        (state, _) if !state.is_final() => return Ok(DispatchOutcome::Progress(CallProgress::Gated(child.id.into()))),
         (RunState::Completed, _) => ToolResult::text(CallOutcome::Ok, child.output_text().unwrap_or_default()),
         (state, reason) => {
             let why = reason.as_ref().map(|reason| reason.message.as_str()).unwrap_or_default();
@@ -49,5 +49,5 @@ pub async fn call(
         }
     };
     store.settle(call.id, &result).await?;
-    Ok(Some(CallProgress::Settled))
+    Ok(DispatchOutcome::Progress(CallProgress::Settled))
 }

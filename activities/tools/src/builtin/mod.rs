@@ -6,8 +6,9 @@ mod perform;
 pub mod skills;
 mod web;
 
-use abide_contract::CallProgress;
-use abide_dispatch::{Call, CallContext, CallTarget, ConnectError, Delivery, Ticket, ToolConnection, dispatch};
+use abide_dispatch::{
+    Call, CallContext, CallTarget, ConnectError, Delivery, DispatchOutcome, Ticket, ToolConnection, dispatch,
+};
 use abide_documents::{
     OnUnknownOutcome,
     builtin::{Builtin, access::AccessRequest},
@@ -33,14 +34,14 @@ pub struct BuiltinHost<'a> {
     pub grants_paths: bool,
 }
 
-/// Dispatches a call of any built-in tool except `task`. Returns None if the caller has to read the call again.
+/// Dispatches a call of any built-in tool except `task`.
 pub async fn call(
     context: &ToolContext<'_>,
     call_context: &CallContext<'_>,
     call: &Call,
     tool: Builtin,
     host: BuiltinHost<'_>,
-) -> Result<Option<CallProgress>, Error> {
+) -> Result<DispatchOutcome, Error> {
     let builtin_call = BuiltinCall {
         context,
         workspace: host.workspace,
@@ -52,7 +53,7 @@ pub async fn call(
         was_put_to_a_person: call.approval.is_some(),
     };
     if call.unknown_outcome.is_some() && builtin_call.resolve_unknown_outcome().await? {
-        return Ok(None);
+        return Ok(DispatchOutcome::JudgeAgain);
     }
     Ok(dispatch(context.store, call.id, call_context, host.epoch, &builtin_call).await?)
 }

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use abide_channel::{ChannelClient, OUTSIDE_WINDOW, SendError, fill_template};
-use abide_contract::CallProgress;
 use abide_dispatch::{
-    Call, CallContext, CallTarget, ConnectError, Delivery, Ticket, ToolConnection, dispatch, retry_store_write,
+    Call, CallContext, CallTarget, ConnectError, Delivery, DispatchOutcome, Ticket, ToolConnection, dispatch,
+    retry_store_write,
 };
 use abide_proto::{
     channel::{Address, Content, MAX_TEXT_CHARS, Provider, SendOutcome},
@@ -177,13 +177,13 @@ fn choose(mut open: Vec<Channel>, name: &str) -> Result<Channel, String> {
     }
 }
 
-/// Dispatches a call of `send_channel_message`. Returns None if the caller has to read the call again.
+/// Dispatches a call of `send_channel_message`.
 pub async fn call(
     context: &ToolContext<'_>,
     call: &Call,
     call_context: &CallContext<'_>,
     epoch: HostEpoch,
-) -> Result<Option<CallProgress>> {
+) -> Result<DispatchOutcome> {
     let store = context.store;
     let mut message = Message::prepare(context, &call.arguments).await?;
     if let Ok(message) = &mut message {
