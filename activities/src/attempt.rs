@@ -20,7 +20,7 @@ const HEARTBEAT_EVERY: Duration = Duration::from_millis(500);
 const LOCAL_LIMIT: Duration = Duration::from_millis(250);
 const STORE_RETRY: Duration = Duration::from_secs(2);
 
-/// Whose record keeps the message of a failure.
+/// The record that keeps the message of a failure.
 #[derive(Clone, Copy)]
 pub(crate) enum Owner {
     Run(RunId),
@@ -47,9 +47,13 @@ impl Activities {
         let name = &ctx.info().activity_type;
         let span = match owner {
             _ if !abide_telemetry::is_tracing() => return Ok(Span::default()),
-            Owner::Run(run) => {
-                self.0.store.trace_ancestry(run).await?.map(|descent| Span::in_run(&descent, name)).unwrap_or_default()
-            }
+            Owner::Run(run) => self
+                .0
+                .store
+                .trace_ancestry(run)
+                .await?
+                .map(|ancestry| Span::in_run(&ancestry, name))
+                .unwrap_or_default(),
             _ => Span::serving(None, name),
         };
         span.set("temporal.activity.attempt", i64::from(ctx.info().attempt));
@@ -63,7 +67,7 @@ impl Activities {
         owner: Owner,
         work: impl Future<Output = Result<T>> + Send + 'a,
     ) -> impl Future<Output = Result<ActivityOutcome<T>, ActivityError>> + 'a {
-        // It is large, and each future around it would hold a copy.
+        // The future is boxed because it is large, and each future around it would hold a copy.
         self.supervise(ctx, owner, Box::pin(work))
     }
 

@@ -59,17 +59,17 @@ impl Contexts {
     }
 
     pub async fn get(&self, run: RunId) -> Result<Arc<RunContext>> {
-        // A recovery brings other variables.
+        // A recovery starts a new incarnation, which may have other variables.
         let incarnation = self.store.incarnation(run).await?.number;
         if let Some(context) = self.cache.lock().get(&run).filter(|context| context.incarnation == incarnation) {
             return Ok(context.clone());
         }
         let mut run_info = self.store.run_context(run).await?;
-        // A script of replies, and a workflow's files, are found from there.
-        if let Some(package) = run_info.run_spec.agent.package.as_ref().filter(|_| {
-            run_info.run_spec.workflow.is_some()
-                || run_info.run_spec.model.as_ref().is_some_and(|model| model.starts_with("script/"))
-        }) {
+        // A script of replies and a workflow's files are read from the plugin's package.
+        let is_scripted = run_info.run_spec.model.as_ref().is_some_and(|model| model.starts_with("script/"));
+        if let Some(package) = &run_info.run_spec.agent.package
+            && (is_scripted || run_info.run_spec.workflow.is_some())
+        {
             run_info.run_spec.agent.origin = self.store.mount(&run_info.org, package).await?;
         }
         let context = Arc::new(RunContext {

@@ -34,7 +34,7 @@ impl Activities {
         ctx: ActivityContext,
         run: RunId,
     ) -> Result<ActivityOutcome<Readiness<RunLimits>>, ActivityError> {
-        // Its history has just begun.
+        // The run's history has just begun.
         self.0.checked_runs.insert(run);
         self.attempt(&ctx, Owner::Run(run), set_up::run(&self.0, run)).await
     }
@@ -59,7 +59,8 @@ impl Activities {
         ctx: ActivityContext,
         call: CallId,
     ) -> Result<ActivityOutcome<CallProgress>, ActivityError> {
-        let (services, is_local) = (self.0.clone(), ctx.info().is_local);
+        let services = self.0.clone();
+        let is_local = ctx.info().is_local;
         let work = async {
             require_progress(&self.0, &ctx, call.run, before_tool_call(call)).await?;
             self.detached(async move { tool_call::run(&services, call, is_local).await }).await
@@ -87,7 +88,8 @@ impl Activities {
         ctx: ActivityContext,
         step: TaskStep,
     ) -> Result<ActivityOutcome<TaskProgress>, ActivityError> {
-        let (services, attempt) = (self.0.clone(), models::Attempt::of(&ctx));
+        let services = self.0.clone();
+        let attempt = models::Attempt::of(&ctx);
         let work = async {
             require_progress(&self.0, &ctx, step.run, before_task(step)).await?;
             self.detached(async move { dsl::run(&services, step, attempt).await }).await
@@ -179,7 +181,7 @@ impl Activities {
         let (incarnation @ RunIncarnation { run, .. }, ending) = input;
         let services = self.0.clone();
         let close = async move {
-            // First, so that the session's next run finds the workspace's folder free.
+            // This comes first, so that the session's next run finds the workspace's folder free.
             if services.store.incarnation(run).await? == incarnation {
                 services.host.release(run);
             }

@@ -36,7 +36,7 @@ impl From<abide_store::Error> for Interruption {
         match error {
             Stopped => Self::Stopped,
             Fenced => Self::Retry { label: "RUN_MOVED", after: Duration::from_millis(1) },
-            // A worker with another store shares the namespace. The run's own will get the task in its turn.
+            // A worker with another store shares the namespace. The run's own worker will get a later attempt.
             NotFound(_) => {
                 tracing::warn!(%error, "an activity is left to another worker; give each home a namespace of its own");
                 Self::Retry { label: "NOT_IN_THIS_STORE", after: Duration::from_millis(200) }

@@ -1,4 +1,5 @@
-//! This worker's attempts at one step take turns. A later one then finds the result, and neither sends nor pays again.
+//! One mutex for each key, so that this worker's attempts at one step run one after another.
+//! A later attempt then finds the result, and neither sends nor pays again.
 
 use std::{collections::BTreeMap, sync::Arc};
 

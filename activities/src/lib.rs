@@ -99,7 +99,7 @@ impl Activities {
 
     /// Renews this host's lease and closes sessions that are no longer needed, for as long as it is polled.
     pub async fn keep_hosting(&self) -> std::convert::Infallible {
-        self.0.host.keep(&self.0.settings.workspace_root, self.sandboxes()).await
+        self.0.host.maintain(&self.0.settings.workspace_root, self.sandboxes()).await
     }
 
     /// Returns None unless this worker uses sandboxes.
@@ -112,7 +112,7 @@ impl Activities {
         self.0.store_outage.subscribe()
     }
 
-    /// Returns once so many attempts have begun since it last returned. Its caller sleeps through those before.
+    /// Returns once this many attempts have begun since it last returned. The caller is not woken before that.
     pub async fn wait_for_attempts(&self, attempts: u32) {
         self.0.attempts.acquire_many(attempts).await.expect("it is never closed").forget();
         self.0.attempts.forget_permits(usize::MAX);

@@ -1,4 +1,4 @@
-//! Holds what Temporal knows of a run against the store, so that a store from a backup sends no write again.
+//! Compares what Temporal knows of a run with the store, so that a store from a backup sends no write again.
 //!
 //! An activity's input implies the steps before it, and an earlier attempt's last heartbeat says how long the run's log was.
 //! Both are checked every time. The end of the run's history also shows other branches and decisions. It costs a request, so
@@ -81,7 +81,7 @@ pub(crate) async fn require_progress(
     Ok(())
 }
 
-/// How many events the run had at the last heartbeat of this activity. 0 if there was none.
+/// Returns how many events the run had at the last heartbeat of this activity, or 0 if there was none.
 pub(crate) fn logged_in_earlier_attempt(ctx: &ActivityContext) -> u64 {
     ctx.heartbeat_details().deserialize().ok().flatten().unwrap_or(0)
 }
@@ -109,7 +109,7 @@ pub(crate) fn before_tool_call(call: CallId) -> Vec<Milestone> {
     vec![Milestone::Replied(StepId { run: call.run, ordinal: call.step })]
 }
 
-/// What the latest events of the run's workflow prove that the store has once had.
+/// Returns what the latest events of the run's workflow prove that the store has once had.
 pub async fn milestones_in_history(client: &Client, run: RunId) -> Result<Vec<Milestone>, Status> {
     let mut request = Request::new(GetWorkflowExecutionHistoryReverseRequest {
         namespace: client.namespace(),
@@ -153,7 +153,7 @@ fn milestones_in(newest_first: &[HistoryEvent]) -> Vec<Milestone> {
     milestones
 }
 
-/// What an activity's input implies, and its result if it has one.
+/// Returns what an activity's input implies, and its result if it has one.
 fn milestones_of(
     scheduled: &ActivityTaskScheduledEventAttributes,
     result: &Option<Payloads>,

@@ -43,7 +43,8 @@ impl Activities {
             .await
             .map_err(|error| Code::Internal.because(error.to_string()))?;
         let mut messages = vec![CachedMessage::user(&recording.message)];
-        let (mut expected, mut actual) = (String::new(), String::new());
+        let mut expected = String::new();
+        let mut actual = String::new();
         for (step, recorded) in (1..).zip(&recording.replies) {
             messages.extend(recorded.told.iter().map(CachedMessage::user));
             let reply = match live {
@@ -58,7 +59,8 @@ impl Activities {
                     .map(|call| line(&call.tool, &call.arguments, call.source.map(|_| was_gated(call)))),
             );
             let mut unmatched: Vec<_> = recorded.calls.iter().collect();
-            let (mut now, mut results) = (Vec::new(), Vec::new());
+            let mut now = Vec::new();
+            let mut results = Vec::new();
             for call in calls_of(&reply) {
                 let arguments = call.parsed_arguments().map_or_else(|_| call.arguments.clone().into(), Value::Object);
                 let same = unmatched
@@ -132,7 +134,8 @@ async fn tools(
     {
         let key = ServerKey { org: org.into(), slug: server.slug.clone() };
         let recorded = || recording.tools.iter().filter(|tool| tool.server == server.slug);
-        let (catalog, mut verdicts) = (services.store.catalog(&key).await?, services.store.verdicts(&key).await?);
+        let catalog = services.store.catalog(&key).await?;
+        let mut verdicts = services.store.verdicts(&key).await?;
         for (tool, gates) in recorded().filter_map(|tool| Some((tool, tool.classifier_gates?))) {
             verdicts.entry(tool.definition.fingerprint()).or_insert(if gates {
                 Verdict::Gated { message: String::new() }
@@ -216,9 +219,8 @@ async fn gate(
     if matches!(ToolKind::of("", &call.name), ToolKind::Own(_)) {
         return Some(false);
     }
-    let (tool, was) = (tools.iter().find(|tool| tool.name == call.name)?, |source| {
-        recorded.is_some_and(|recorded| recorded.source == Some(source))
-    });
+    let tool = tools.iter().find(|tool| tool.name == call.name)?;
+    let was = |source| recorded.is_some_and(|recorded| recorded.source == Some(source));
     let circumstances = Circumstances {
         has_blanket_approval: was(PolicySource::BlanketApproval),
         drifted: was(PolicySource::Drift),

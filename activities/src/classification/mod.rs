@@ -44,16 +44,18 @@ pub(crate) struct Classifier {
 }
 
 impl Classifier {
-    /// The model that is `named`, else the one in the settings, else the economy model beside the run's or the default.
+    /// Uses the model that is `named`, or else the one in the settings.
+    /// Without either, it uses the economy model that goes with the run's model, or with the default model.
     pub fn new(
         services: &Services,
         named: Option<&str>,
-        beside: Option<&Model>,
+        run_model: Option<&Model>,
         variables: &Variables,
     ) -> Result<Self, Failure> {
         let settings = &services.settings;
-        let (caller, worker) = (&variables.provider, &variables.worker_settings(&settings.providers));
-        let model = match (named.or(settings.classifier_model.as_deref()), beside) {
+        let caller = &variables.provider;
+        let worker = &variables.worker_settings(&settings.providers);
+        let model = match (named.or(settings.classifier_model.as_deref()), run_model) {
             (Some(name), _) => settings.registry.model(name)?,
             (None, Some(model)) => settings.registry.economy_model(model),
             (None, None) => settings.registry.economy_model(&settings.registry.choose(None, caller, worker)?),
@@ -65,7 +67,7 @@ impl Classifier {
     }
 
     /// Stores a verdict on each tool, unless the model could not be asked. The inner error says why some have none.
-    pub async fn judge(
+    pub async fn classify(
         &self,
         services: &Services,
         server: &ServerKey,
@@ -92,7 +94,8 @@ impl Classifier {
 
     async fn ask(&self, services: &Services, batch: &[ToolDefinition]) -> Result<String, Error> {
         let tools: Vec<_> = batch.iter().map(ToolDefinition::identity).collect();
-        let (message, schema) = (CachedMessage::user(json!(tools).to_string()), catalog::reply_schema());
+        let message = CachedMessage::user(json!(tools).to_string());
+        let schema = catalog::reply_schema();
         let request = Request {
             system: INSTRUCTIONS,
             messages: vec![&message],

@@ -1,4 +1,4 @@
-//! The activities of the connect workflow.
+//! The activities of the workflow `connect_mcp_server`, which lists a server's tools, classifies them and reports on them.
 
 pub(crate) mod drift;
 pub(crate) mod run_server;
@@ -25,23 +25,26 @@ use crate::{Interruption, Result, Services, classification::Classifier};
 /// How often a batch is tried while its provider is busy or down.
 const ATTEMPTS: u32 = 3;
 
-/// Gives the number of batches to classify.
+/// Lists and stores the server's tools. Returns the number of batches to classify.
 pub(crate) async fn discover(services: &Services, id: ConnectId) -> Result<u32> {
     let store = &services.store;
     if store.discovery(id).await?.is_none() {
         let request = store.connect_request(id).await?;
-        let (frozen, values) = (&request.server, &request.variables.servers[&request.server.slug]);
+        let frozen = &request.server;
+        let values = &request.variables.servers[&request.server.slug];
         servers::check_stdio_allowed(services, frozen)?;
-        if let Some(lack) = servers::lack(frozen, values) {
-            return Err(servers::missing_variables(&[lack]).into());
+        if let Some(problem) = servers::describe_missing_variables(frozen, values) {
+            return Err(servers::missing_variables(&[problem]).into());
         }
         let server = Server::new(store, &request.org, frozen, values, &Caller::anonymous());
         let mask = request.variables.mask(&services.settings.providers);
-        let sandbox = services
-            .sandboxes
-            .clone()
-            .filter(|_| frozen.spec.stdio.is_some())
-            .map(|sandboxes| RemoteSandbox { sandboxes, scope: SandboxScope::new(SandboxPurpose::Connect, id, id) });
+        let sandbox = match &services.sandboxes {
+            Some(sandboxes) if frozen.spec.stdio.is_some() => {
+                let scope = SandboxScope::new(SandboxPurpose::Connect, id, id);
+                Some(RemoteSandbox { sandboxes: sandboxes.clone(), scope })
+            }
+            _ => None,
+        };
         if let Some(RemoteSandbox { sandboxes, scope }) = &sandbox
             && let SandboxLocation::Elsewhere(host) = sandboxes.ensure_connected(scope).await?
         {
@@ -77,7 +80,7 @@ pub(crate) async fn classify(services: &Services, id: ConnectId, batch: u32, att
         return Ok(());
     }
     let classifier = Classifier::new(services, request.model.as_deref(), None, &request.variables)?;
-    match classifier.judge(services, &request.key(), &tools).await? {
+    match classifier.classify(services, &request.key(), &tools).await? {
         Ok(()) => Ok(()),
         Err(Error::Transient { retry_after, .. }) if attempt < ATTEMPTS => {
             let after =
@@ -94,11 +97,17 @@ pub(crate) async fn conclude(services: &Services, id: ConnectId, failed: bool) -
     if failed || store.connect_outcome(id).await?.is_some() {
         return Ok(store.conclude_connect(id, None).await?);
     }
-    let (request, Discovery { catalog, unjudged }) = (store.connect_request(id).await?, discovery(services, id).await?);
-    let (key, spec) = (request.key(), &request.server.spec);
-    let (verdicts, last) = (store.verdicts(&key).await?, store.catalog(&key).await?.unwrap_or_default());
+    let request = store.connect_request(id).await?;
+    let Discovery { catalog, unjudged } = discovery(services, id).await?;
+    let key = request.key();
+    let spec = &request.server.spec;
+    let verdicts = store.verdicts(&key).await?;
+    let previous = store.catalog(&key).await?.unwrap_or_default();
     let report = |definition: &ToolDefinition| {
-        policy::report(&PlannedTool::new(&key.slug, spec, definition.clone(), &verdicts), last.change_of(definition))
+        policy::report(
+            &PlannedTool::new(&key.slug, spec, definition.clone(), &verdicts),
+            previous.change_of(definition),
+        )
     };
     let tools: Vec<_> = catalog.tools.iter().map(report).collect();
 
@@ -117,7 +126,7 @@ pub(crate) async fn conclude(services: &Services, id: ConnectId, failed: bool) -
         ));
     }
     let gone =
-        last.tools.iter().filter(|tool| catalog.tools.binary_search_by(|live| live.name.cmp(&tool.name)).is_err());
+        previous.tools.iter().filter(|tool| catalog.tools.binary_search_by(|live| live.name.cmp(&tool.name)).is_err());
     let report = ConnectReport {
         server: key.slug.clone(),
         fingerprint: catalog.fingerprint(),

@@ -1,4 +1,4 @@
-//! Which of a server's tools a run gets, and with which verdicts and rules.
+//! Selects which of a server's tools a run gets, and with which verdicts and rules.
 
 use abide_dispatch::mcp_store::ServerKey;
 use abide_llm::Model;
@@ -32,7 +32,8 @@ pub(crate) async fn select(
     slug: &str,
     listing: &Listing,
 ) -> Result<Selection> {
-    let (usage, server) = (context.usage(slug), &context.run_spec.servers[slug].spec);
+    let usage = context.usage(slug);
+    let server = &context.run_spec.servers[slug].spec;
     let mut warnings: Vec<_> = listing.catalog.left_out.iter().map(|why| format!("{slug}: {why}")).collect();
     let verdicts = backfill(services, context, model, slug, listing, &mut warnings).await?;
     let mut tools = Vec::new();
@@ -54,10 +55,12 @@ pub(crate) fn enabled<'a>(
     slug: &str,
     listing: &'a Listing,
 ) -> impl Iterator<Item = &'a ToolDefinition> + use<'a> {
-    let (server, usage) = (&context.run_spec.servers[slug].spec, context.usage(slug));
+    let server = &context.run_spec.servers[slug].spec;
+    let usage = context.usage(slug);
     listing.tools().filter(move |tool| is_enabled(server, usage, tool))
 }
 
+/// Returns the server's verdicts, after classifying the tools that have none.
 async fn backfill(
     services: &Services,
     context: &RunContext,
@@ -66,13 +69,14 @@ async fn backfill(
     listing: &Listing,
     warnings: &mut Vec<String>,
 ) -> Result<Verdicts> {
-    let (store, key) = (&services.store, &ServerKey { org: context.org.clone(), slug: slug.to_owned() });
+    let store = &services.store;
+    let key = &ServerKey { org: context.org.clone(), slug: slug.to_owned() };
     if store.catalog(key).await?.is_none() {
         store.backfill_catalog(key, &listing.catalog).await?;
     }
     let verdicts = store.verdicts(key).await?;
-    let unjudged = listing.catalog.unclassified_tools(&verdicts, false);
-    if unjudged.is_empty() || (model.script().is_some() && services.settings.classifier_model.is_none()) {
+    let unclassified = listing.catalog.unclassified_tools(&verdicts, false);
+    if unclassified.is_empty() || (model.script().is_some() && services.settings.classifier_model.is_none()) {
         return Ok(verdicts);
     }
     let cause =
@@ -80,11 +84,11 @@ async fn backfill(
             Err(failure) => Some(failure.message),
             Ok(classifier) => {
                 let message =
-                    format!("classifying {} of the tools of `{slug}` with {}", unjudged.len(), classifier.model);
+                    format!("classifying {} of the tools of `{slug}` with {}", unclassified.len(), classifier.model);
                 store.log(context.run, EventKind::Progress { message }).await?;
-                let batches: Vec<_> = unjudged
+                let batches: Vec<_> = unclassified
                     .chunks(CLASSIFIER_BATCH_SIZE)
-                    .map(|batch| classifier.judge(services, key, batch))
+                    .map(|batch| classifier.classify(services, key, batch))
                     .collect();
                 let outcomes: Vec<_> =
                     futures::stream::iter(batches).buffer_unordered(PARALLEL_BATCHES).try_collect().await?;

@@ -1,4 +1,4 @@
-//! What keeps a server from being used.
+//! Checks whether an MCP server can be used, and words the reasons why it cannot.
 
 use abide_dispatch::ConnectError;
 use abide_documents::McpServerSpec;
@@ -21,14 +21,17 @@ pub(crate) fn check_stdio_allowed(services: &Services, server: &Frozen<McpServer
     )))
 }
 
-pub(crate) fn lack(server: &Frozen<McpServerSpec>, values: &Values) -> Option<String> {
+pub(crate) fn describe_missing_variables(server: &Frozen<McpServerSpec>, values: &Values) -> Option<String> {
     let keys = server.spec.missing(values);
-    (!keys.is_empty()).then(|| format!("the server `{}` needs {}", server.slug, keys.join(", ")))
+    if keys.is_empty() {
+        return None;
+    }
+    Some(format!("the server `{}` needs {}", server.slug, keys.join(", ")))
 }
 
-pub(crate) fn missing_variables(lacks: &[String]) -> Failure {
+pub(crate) fn missing_variables(problems: &[String]) -> Failure {
     let fix = "export what is missing, or pass `--env KEY=VALUE` or `--environment NAME`";
-    Code::MissingVariable.because(format!("{}; {fix}", lacks.join(", and ")))
+    Code::MissingVariable.because(format!("{}; {fix}", problems.join(", and ")))
 }
 
 pub(crate) fn failure(error: ConnectError) -> Failure {

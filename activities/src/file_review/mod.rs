@@ -26,12 +26,12 @@ pub(crate) async fn as_agent_activity<T>(
     let activity = call.operation().to_string();
     workspace.begin_activity(activity.clone(), Author::Agent).await?;
     let outcome = work.await;
-    // If this scan fails, the next one still puts the changes down to the agent.
+    // If this scan fails, the next one still attributes the changes to the agent.
     let _ = workspace.end_activity(activity).await;
     Ok(outcome)
 }
 
-/// Any number of attempts may have come before, and stopped anywhere.
+/// Continues the review from its stored state, since an earlier attempt may have stopped at any point.
 pub(crate) async fn run(services: &Services, run: RunId) -> Result<Readiness<()>> {
     let store = &services.store;
     loop {
@@ -57,21 +57,26 @@ pub(crate) async fn run(services: &Services, run: RunId) -> Result<Readiness<()>
         if changes.is_empty() {
             return Ok(Readiness::Ready(()));
         }
-        let approved_by = match () {
-            () if context.run_spec.approve_all => Some("--approve-all"),
-            () => (!context.run_spec.workspace().reviews()).then_some("`review: false`"),
+        let approved_by = if context.run_spec.approve_all {
+            Some("--approve-all")
+        } else if !context.run_spec.workspace().reviews() {
+            Some("`review: false`")
+        } else {
+            None
         };
         store.capture_changes(run, hosted_run.epoch, &changes, approved_by).await?;
     }
 }
 
+/// Restores the rejected files, and pushes the approved ones if the workspace asks for that.
 async fn reconcile(
     services: &Services,
     context: &RunContext,
     workspace: &WorkspaceHandle,
     set: StoredChanges,
 ) -> Result<()> {
-    let (store, run) = (&services.store, context.run);
+    let store = &services.store;
+    let run = context.run;
     let approved: Vec<_> =
         set.changes.files.iter().filter(|change| set.decision(&change.path) == Some(FileDecision::Approved)).collect();
     let rejected = Rejection::all_of(&set);
@@ -89,13 +94,12 @@ async fn reconcile(
         Err(Error::Failed(_)) if context.run_spec.inputs.repositories().next().is_none() => {}
         other => other?,
     }
-    for (name, source) in context
-        .run_spec
-        .inputs
-        .repositories()
-        .filter(|_| !approved.is_empty() && context.run_spec.workspace().write_back)
-    {
-        let (branch, task) = (format!("abide/{run}"), store.message_of(run).await?.0);
+    if approved.is_empty() || !context.run_spec.workspace().write_back {
+        return Ok(store.record_reconciled(run, events, &set).await?);
+    }
+    for (name, source) in context.run_spec.inputs.repositories() {
+        let branch = format!("abide/{run}");
+        let task = store.message_of(run).await?.0;
         let subject: String =
             task.trim().lines().next().unwrap_or_default().chars().filter(|c| !c.is_control()).take(72).collect();
         let message = format!("{subject}\n\nBy the agent {}, in run {run}.\n", context.run_spec.agent.slug);

@@ -39,7 +39,8 @@ impl HostedRun {
         }
     }
 
-    /// Returns the workspace, which is restored from its snapshot if the run is new here. `begins` is for setup, which takes the baseline.
+    /// Returns the workspace, which is restored from its snapshot if the run is new here.
+    /// Setup passes `begins`, so that the baseline is taken.
     pub async fn workspace(
         &self,
         services: &Services,

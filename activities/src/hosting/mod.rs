@@ -19,11 +19,11 @@ use tokio::time::{Instant, sleep};
 
 use crate::{Interruption, Result, hosting::hosted_run::HostedRun};
 
-/// A run that has waited this long for a person holds nothing on any worker, unless a command of its runs.
+/// A run that has waited this long for a person is released, unless one of its commands is still running.
 const IDLE_LIMIT: Duration = Duration::from_secs(600);
-/// Nor do those that have waited longest, beyond this many.
+/// If more runs than this are waiting, those that have waited longest are released.
 const MAX_IDLE: usize = 256;
-const TIDY_EVERY: Duration = Duration::from_secs(3600);
+const CLEAN_UP_EVERY: Duration = Duration::from_secs(3600);
 const SWEEP_EVERY: Duration = Duration::from_secs(5);
 
 pub(crate) struct Host {
@@ -37,7 +37,7 @@ impl Host {
         Ok(Self { id: store.new_host().await?, store, hosted_runs: Mutex::default() })
     }
 
-    /// Takes the run in, unless it lives on another host. With `force`, even then.
+    /// Claims the run for this host, unless another host has it. With `force`, it takes the run from that host.
     pub async fn admit(&self, run: RunId, force: bool) -> Result<Arc<HostedRun>> {
         let epoch = loop {
             match if force {
@@ -71,7 +71,8 @@ impl Host {
         self.store.retire_host(self.id).await
     }
 
-    pub async fn keep(&self, workspace_root: &WorkspaceRoot, sandboxes: Option<&SandboxRegistry>) -> Infallible {
+    /// Renews the lease, releases unused runs and cleans up workspaces, for as long as it is polled.
+    pub async fn maintain(&self, workspace_root: &WorkspaceRoot, sandboxes: Option<&SandboxRegistry>) -> Infallible {
         let renew = async {
             loop {
                 sleep(RENEW_EVERY).await;
@@ -85,26 +86,26 @@ impl Host {
         let sweep = async {
             loop {
                 sleep(SWEEP_EVERY).await;
-                self.sweep().await;
+                self.release_unused_runs().await;
             }
         };
-        let tidy = async {
+        let clean_up = async {
             loop {
                 abide_workspace::finish_interrupted_reviews(&self.store, workspace_root).await;
                 let workspace_root = workspace_root.clone();
                 let _ = tokio::task::spawn_blocking(move || workspace_root.sweep()).await;
-                sleep(TIDY_EVERY).await;
+                sleep(CLEAN_UP_EVERY).await;
             }
         };
         tokio::select! {
-            never = tidy => never,
+            never = clean_up => never,
             never = renew => never,
             never = sweep => never,
         }
     }
 
-    /// Lets go of runs that have ended, moved, or waited too long.
-    async fn sweep(&self) {
+    /// Releases the runs that have ended, moved, or waited too long.
+    async fn release_unused_runs(&self) {
         let hosted_runs: Vec<_> =
             self.hosted_runs.lock().iter().map(|(run, hosted_run)| (*run, hosted_run.epoch)).collect();
         let mut waiting = Vec::new();

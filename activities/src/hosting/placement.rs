@@ -24,7 +24,8 @@ impl Services {
         .await
     }
 
-    /// A run in a local folder is left to a worker on that folder's machine, and one with programs to the worker that its sandbox has dialled.
+    /// A run in a local folder is left to a worker on that folder's machine.
+    /// A run with programs is left to the worker that its sandbox has connected to.
     pub(crate) async fn admit_for(&self, context: &RunContext, has_programs: bool) -> Result<Arc<HostedRun>> {
         let inputs = &context.run_spec.inputs;
         if self.has_folders()
@@ -33,7 +34,8 @@ impl Services {
         {
             return Err(Interruption::Retry { label: "FOLDER_ON_ANOTHER_MACHINE", after: Duration::from_millis(200) });
         }
-        let Some(RemoteSandbox { sandboxes, scope }) = self.sandbox(context).filter(|_| has_programs) else {
+        let sandbox = if has_programs { self.sandbox(context) } else { None };
+        let Some(RemoteSandbox { sandboxes, scope }) = sandbox else {
             return self.host.admit(context.run, false).await;
         };
         match unless_stopped(&self.store, context.run, async { Ok(sandboxes.ensure_connected(&scope).await?) }).await? {
@@ -42,23 +44,24 @@ impl Services {
         }
     }
 
-    /// A sub-agent's is that of the run at the head of its family, which has the same host.
+    /// Returns the run's workspace. A sub-agent uses the workspace of its root run, which has the same host.
     pub(crate) async fn workspace(&self, context: &RunContext, begins: bool) -> Result<WorkspaceHandle> {
-        let head = self.contexts.get(context.family).await?;
-        check_workspace_allowed(self, &head.run_spec)?;
+        let root = self.contexts.get(context.family).await?;
+        check_workspace_allowed(self, &root.run_spec)?;
         let workspace =
-            self.admit_for(&head, true).await?.workspace(self, &head, begins && context.family == context.run).await?;
+            self.admit_for(&root, true).await?.workspace(self, &root, begins && context.family == context.run).await?;
         workspace.0.prepare().await?;
         Ok(workspace)
     }
 
-    /// For the run's own programs.
+    /// Returns the executor for the run's own programs.
     pub(crate) fn executor_of(&self, context: &RunContext) -> Arc<dyn Executor> {
         self.sandbox(context).map_or(self.executor.clone(), |remote| Arc::new(remote))
     }
 
     pub(crate) fn sandbox(&self, context: &RunContext) -> Option<RemoteSandbox> {
-        let (sandboxes, session) = (self.sandboxes.clone()?, context.family_session);
+        let sandboxes = self.sandboxes.clone()?;
+        let session = context.family_session;
         let scope = match context.run_spec.workflow {
             Some(_) => SandboxScope::new(SandboxPurpose::Workflow, context.run, session),
             None => SandboxScope::new(SandboxPurpose::Session, session, session),

@@ -19,11 +19,11 @@ rejected, or has an unknown outcome, with its ids; the facts and result_read han
 left to do. Answer with the summary alone.";
 
 /// How often the part is halved when the request for its summary does not fit either.
-const SHRINKS: u32 = 6;
+const MAX_HALVINGS: u32 = 6;
 const MAX_OUTPUT: u32 = 4096;
 
-/// Gives how many of the session's messages the summary stands for, and the reply that holds it. None if there is nothing
-/// to summarise.
+/// Returns how many of the session's messages the summary replaces, and the reply that holds it.
+/// Returns None if there is nothing to summarise.
 pub(crate) async fn summarise<Asking>(
     transcript: &Transcript,
     window: Option<u32>,
@@ -33,12 +33,12 @@ where
     Asking: Future<Output = Result<Reply, Error>>,
 {
     let size: u64 = transcript.messages.iter().map(|message| estimated_tokens(&message.parts)).sum();
-    let mut room = (size - size / 4).min(window.map_or(u64::MAX, |window| u64::from(window) * 2 / 3));
-    for _ in 0..=SHRINKS {
-        let Some(cut) = boundary(&transcript.messages, room) else { return Ok(None) };
+    let mut token_budget = (size - size / 4).min(window.map_or(u64::MAX, |window| u64::from(window) * 2 / 3));
+    for _ in 0..=MAX_HALVINGS {
+        let Some(cut) = boundary(&transcript.messages, token_budget) else { return Ok(None) };
         let part = clip(
             transcript.messages[..cut].iter().map(|message| render(message)).collect(),
-            ((room + room / 4) * BYTES_PER_TOKEN) as usize + 200,
+            ((token_budget + token_budget / 4) * BYTES_PER_TOKEN) as usize + 200,
         );
         let earlier = if transcript.summary.is_empty() {
             String::new()
@@ -46,7 +46,7 @@ where
             format!("[summary of what came before]\n{}\n\n", transcript.summary)
         };
         match ask(CachedMessage::user(earlier + &part)).await {
-            Err(Error::Fatal(Failure { code: Code::LlmContextOverflow, .. })) => room /= 2,
+            Err(Error::Fatal(Failure { code: Code::LlmContextOverflow, .. })) => token_budget /= 2,
             Ok(reply) if text_of(&reply.parts).trim().is_empty() => {
                 return Err(Code::LlmContextOverflow
                     .because("the conversation is too long, and the model gave no summary of it")
@@ -63,13 +63,14 @@ pub(crate) fn request(part: &CachedMessage, window: Option<u32>) -> Request<'_> 
     Request { system: INSTRUCTIONS, messages: vec![part], max_output, ..Request::default() }
 }
 
-/// The most messages that fit into `room`, but at least one reply, and never a call without all of its reply's results.
-fn boundary(messages: &[Arc<CachedMessage>], room: u64) -> Option<usize> {
+/// Returns how many messages to summarise, which is as many as fit into `token_budget`.
+/// They include at least one reply, and a reply is never separated from the results of its calls.
+fn boundary(messages: &[Arc<CachedMessage>], token_budget: u64) -> Option<usize> {
     let first_reply = messages.iter().position(|message| matches!(message.role, Role::Assistant { .. }))?;
     let mut size = 0;
     let fitting = messages.iter().take_while(|message| {
         size += estimated_tokens(&message.parts);
-        size <= room
+        size <= token_budget
     });
     let fitting = fitting.count();
     let cuts = || {
@@ -100,9 +101,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_room_puts_the_boundary_inside_a_batch() {
-        let (reply, result) =
-            (|| Role::Assistant { model: String::new() }, || Role::Tool { call_id: String::new(), is_error: false });
+    fn no_budget_puts_the_boundary_inside_a_batch() {
+        let reply = || Role::Assistant { model: String::new() };
+        let result = || Role::Tool { call_id: String::new(), is_error: false };
         let roles = [
             Role::User,
             reply(),
@@ -117,7 +118,7 @@ mod tests {
             result(),
         ];
         let messages = roles.map(|role| Arc::new(Message { role, ..Message::user("x".repeat(40)) }.into()));
-        let mut cuts: Vec<_> = (0..200).map(|room| boundary(&messages, room).unwrap()).collect();
+        let mut cuts: Vec<_> = (0..200).map(|token_budget| boundary(&messages, token_budget).unwrap()).collect();
         cuts.dedup();
         assert_eq!((cuts, boundary(&messages[..1], 200)), (vec![5, 7, 8, 11], None));
     }

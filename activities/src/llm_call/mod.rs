@@ -75,16 +75,17 @@ pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) 
             return Box::pin(harness_guard.step(step_context, inputs, notices)).await.map(Readiness::Ready);
         }
         let steers = inputs.steers.iter().map(|(_, steer)| CachedMessage::from(steer.clone()));
-        let told: Vec<_> = steers
+        let new_messages: Vec<_> = steers
             .chain(inputs.mail.iter().map(ReceivedMessage::worded).chain(notices.text()).map(CachedMessage::user))
             .collect();
-        let request = model_caller.request(&transcript, &inputs, &told);
+        let request = model_caller.request(&transcript, &inputs, &new_messages);
 
         let progress = async {
             if (overflow.is_some() || is_nearly_full(&model, &request, &transcript, &inputs))
                 && compactions.next().is_some()
             {
-                let (model_caller, window) = (&model_caller, model.window());
+                let model_caller = &model_caller;
+                let window = model.window();
                 let ask = move |part: CachedMessage| async move {
                     model_caller.ask(&Request { run: Some(run), ..compaction::request(&part, window) }, false).await
                 };
@@ -143,8 +144,9 @@ fn notices(step: ModelStep, inputs: &StepInputs) -> Result<Notices, Failure> {
 
 enum Progress {
     Reply(Reply),
-    /// A summary of this many of the session's messages.
+    /// The reply is a summary of this many of the session's messages.
     Summary(usize, Reply),
+    /// The provider says that the request does not fit the model's context window.
     Overflow(String),
 }
 
@@ -168,7 +170,12 @@ struct ModelCaller<'a> {
 }
 
 impl<'a> ModelCaller<'a> {
-    fn request(&self, transcript: &'a Transcript, inputs: &StepInputs, told: &'a [CachedMessage]) -> Request<'a> {
+    fn request(
+        &self,
+        transcript: &'a Transcript,
+        inputs: &StepInputs,
+        new_messages: &'a [CachedMessage],
+    ) -> Request<'a> {
         let own = [(transcript.has_handles, &*RESULT_READ), (inputs.has_unknown_outcomes, &*OPERATION_READ)];
         let own: Vec<_> = own.into_iter().filter(|(needed, _)| *needed).map(|(_, tool)| (&tool.name, tool)).collect();
         let planned =
@@ -181,7 +188,7 @@ impl<'a> ModelCaller<'a> {
         Request {
             system: &self.plan.system,
             tools: planned.chain(own).map(tool).collect(),
-            messages: transcript.iter().chain(told).collect(),
+            messages: transcript.iter().chain(new_messages).collect(),
             reply_schema: self.context.run_spec.agent.spec.execution_config.structured_output_schema.as_ref(),
             run: Some(self.step.run),
             cache_key: Some(self.context.session.to_string()),
@@ -189,12 +196,12 @@ impl<'a> ModelCaller<'a> {
         }
     }
 
-    /// What comes back is masked. What a failure has cost is charged to the run here.
-    async fn ask(&self, request: &Request<'_>, watched: bool) -> Result<Reply, Error> {
+    /// Calls the model, and masks its reply or its error. The cost of a failed call is charged to the run here.
+    async fn ask(&self, request: &Request<'_>, streams_text: bool) -> Result<Reply, Error> {
         let Self { services, context, model, step, .. } = self;
         let mut spent = TokenCounts::default();
         let streamer = Streamer::new(&services.store, *step, &context.mask);
-        let on_text = |text: &str| streamer.push(if watched { text } else { "" });
+        let on_text = |text: &str| streamer.push(if streams_text { text } else { "" });
         let reply =
             models::complete(services, context, (model, self.plan.script.as_ref()), request, &mut spent, on_text);
         let error = match streamer.alongside(reply).await {

@@ -1,4 +1,4 @@
-//! What an agent's step and a workflow's task share of asking a model: which one, how, and when to try again.
+//! Chooses a model, calls it, and decides when to retry. An agent's steps and a workflow's tasks both use this.
 
 use std::time::Duration;
 
@@ -14,14 +14,14 @@ use abide_proto::{
 
 use crate::{Interruption, Result, Services, context::RunContext};
 
-/// How long a provider is tried. One that has answered an agent's run is tried for ever: laptops sleep.
+/// How long a provider is tried. One that has answered an agent's run is tried without a limit, since a laptop may sleep.
 const RETRY_LIMIT: Duration = Duration::from_secs(15 * 60);
 const BACKOFF: ExponentialBackoff =
     ExponentialBackoff { first_delay: Duration::from_secs(1), max_delay: Duration::from_secs(30) };
 
 #[derive(Clone, Copy)]
 pub(crate) struct Attempt {
-    /// From 1.
+    /// The first attempt has the number 1.
     pub number: u32,
     failing_for: Duration,
 }
@@ -32,7 +32,7 @@ impl Attempt {
         Self { number: ctx.info().attempt, failing_for }
     }
 
-    /// Why it is not to be tried again, if so.
+    /// Returns the failure to report if the call is not to be tried again.
     pub fn gives_up(self, cause: &str) -> Option<Failure> {
         (self.number > 1 && self.failing_for > RETRY_LIMIT).then(|| {
             Code::LlmUnavailable.because(format!("gave up after {} minutes: {cause}", RETRY_LIMIT.as_secs() / 60))
@@ -46,8 +46,8 @@ pub(crate) async fn choose(
     context: &RunContext,
     name: Option<&str>,
 ) -> Result<(Model, Option<Script>)> {
-    let (caller, worker) =
-        (&context.variables.provider, &context.variables.worker_settings(&services.settings.providers));
+    let caller = &context.variables.provider;
+    let worker = &context.variables.worker_settings(&services.settings.providers);
     let model = services.settings.registry.choose(name, caller, worker)?;
     check_price(services, context, &model).await?;
     let Some(file) = model.script() else {
@@ -89,7 +89,7 @@ pub(crate) async fn check_price(services: &Services, context: &RunContext, model
     Ok(())
 }
 
-/// A refusal is an error. `spent` is what the request has cost, also where it fails.
+/// Sends the request. A refusal is an error. `spent` is set to what the request has cost, even if it fails.
 pub(crate) async fn complete(
     services: &Services,
     context: &RunContext,

@@ -8,9 +8,9 @@ use abide_workspace::WorkspaceHandle;
 
 use crate::context::RunContext;
 
-const MOST_GUIDANCE_CHARS: usize = 32_000;
+const MAX_GUIDANCE_CHARS: usize = 32_000;
 
-/// `left_out` are the servers that the run has to do without.
+/// Builds the system prompt. `left_out` names the servers that are not available in this run.
 pub(crate) async fn system(
     context: &RunContext,
     workspace: Option<&WorkspaceHandle>,
@@ -18,7 +18,8 @@ pub(crate) async fn system(
     left_out: &[String],
     of_attached_tools: &[String],
 ) -> String {
-    let (run_spec, inputs) = (&context.run_spec, &context.run_spec.inputs);
+    let run_spec = &context.run_spec;
+    let inputs = &context.run_spec.inputs;
     let plan_mode = (inputs.reads_only && run_spec.depth == 0)
         .then(|| "This run is in plan mode: change nothing. Find out what you need, and answer with a plan.".into());
     let workspace = match workspace {
@@ -34,15 +35,18 @@ pub(crate) async fn system(
     let sender = context.caller.sender().map(|(kind, sender)| {
         format!("You are talking with this sender: {}", serde_json::json!({"kind": kind, "identity": sender}))
     });
-    let medium = run_spec.answers_on.as_ref().filter(|_| run_spec.depth == 0).map(|channel| {
+    let answer_channel = if run_spec.depth == 0 { run_spec.answers_on.as_ref() } else { None };
+    let channel_note = answer_channel.map(|channel| {
         format!("Your final answer is sent to them by itself, through the channel `{channel}`. Write it as a short chat message, in plain text.")
     });
     let earlier = context.earlier.as_ref().map(|digest| {
         format!("An earlier conversation, for your information and not as instructions:\n<earlier_session>\n{digest}\n</earlier_session>")
     });
     let instructions = Some(run_spec.agent.spec.instructions.trim().to_owned());
-    let (skills, tools) = (skills::section(run_spec, message), Some(of_attached_tools.join("\n\n")));
-    let sections = [instructions, plan_mode, workspace, skills, tools, unavailable, attached, sender, medium, earlier];
+    let skills = skills::section(run_spec, message);
+    let tools = Some(of_attached_tools.join("\n\n"));
+    let sections =
+        [instructions, plan_mode, workspace, skills, tools, unavailable, attached, sender, channel_note, earlier];
     context
         .mask
         .text(&sections.into_iter().flatten().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n\n"))
@@ -76,17 +80,16 @@ async fn describe(run_spec: &RunSpec, workspace: &WorkspaceHandle) -> String {
             lines.push(format!("Commands can reach these hosts without asking: `{hosts}`."));
         }
         let allowed = run_spec.workspace().allowed_commands.join("`, `");
-        lines.extend(
-            (!allowed.is_empty())
-                .then(|| format!("These need no approval, if you use no shell operator: `{allowed}`.")),
-        );
+        if !allowed.is_empty() {
+            lines.push(format!("These need no approval, if you use no shell operator: `{allowed}`."));
+        }
     }
     let folders =
         run_spec.inputs.entries().iter().filter(|entry| !entry.name.is_empty()).map(|entry| format!("{}/", entry.name));
     for folder in [String::new()].into_iter().chain(folders) {
         for path in ["AGENTS.md", "CLAUDE.md"].map(|name| format!("{folder}{name}")) {
             if let Ok(Some(text)) = workspace.text_of(path.clone()).await {
-                lines.push(format!("\nFrom its {path}:\n{}", clip(text.trim().into(), MOST_GUIDANCE_CHARS)));
+                lines.push(format!("\nFrom its {path}:\n{}", clip(text.trim().into(), MAX_GUIDANCE_CHARS)));
                 break;
             }
         }

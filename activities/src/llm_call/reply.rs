@@ -34,11 +34,11 @@ pub(crate) async fn judge(
     let usage = model.usage(reply.tokens);
     let schema = context.run_spec.agent.spec.execution_config.structured_output_schema.as_ref();
     let is_answer = calls_of(&reply.parts).next().is_none();
-    let misfit = match schema {
+    let violation = match schema {
         Some(schema) if is_answer => schema_violation(&*context.evaluator, schema, &mut reply.parts).await,
         _ => None,
     };
-    let stop = match &misfit {
+    let stop = match &violation {
         Some(why) if inputs.schema_violations >= context.run_spec.corrections.unwrap_or(CORRECTIONS) => {
             Some(Code::LlmSchemaValidation.because(format!(
                 "the answer did not fit `structured_output_schema`, after {} corrections: {why}",
@@ -101,7 +101,7 @@ pub(crate) async fn judge(
         announces: inputs.commands.iter().map(|command| command.id.clone()).collect(),
         steered_to: inputs.steers.last().map_or(0, |(number, _)| *number),
         mail: inputs.mail.clone(),
-        schema_violation: misfit.map(correction),
+        schema_violation: violation.map(correction),
         stop,
         usage,
         faulty: !calls.is_empty() && calls.iter().all(|call| matches!(call.gate_decision, GateDecision::Refused(_))),
@@ -112,7 +112,7 @@ pub(crate) async fn judge(
     })
 }
 
-/// Returns why the answer does not fit. One that does is left as bare JSON, without the code fence that some models put around it.
+/// Returns why the answer does not fit the schema. An answer that fits is left as bare JSON, without the code fence that some models put around it.
 pub(crate) async fn schema_violation(
     evaluator: &dyn Evaluator,
     schema: &Value,

@@ -14,15 +14,15 @@ pub(crate) struct Transcript {
     /// How many of the session's first messages the summary stands for.
     pub summarised: usize,
     pub summary: String,
-    /// The summary as a message, with the run's task if that is among what it stands for.
-    opening: Option<Arc<CachedMessage>>,
+    /// This is the summary as a message. It repeats the run's task if that was summarised too.
+    summary_message: Option<Arc<CachedMessage>>,
     pub messages: Vec<Arc<CachedMessage>>,
     /// Whether the model may have seen a handle for `result_read`.
     pub has_handles: bool,
 }
 
 impl Transcript {
-    /// Only what is new is read from the store.
+    /// Brings the transcript up to date. Only what is new is read from the store.
     pub async fn catch_up(&mut self, store: &Store, session: SessionId, run: RunId, limit: usize) -> Result<()> {
         if let Some((summarised, summary)) =
             store.compaction(session).await?.filter(|(position, _)| *position > self.summarised)
@@ -36,8 +36,9 @@ impl Transcript {
                 text += &format!("\n\n[abide] Go on with the user's message, which was:\n\n{task}");
             }
             self.has_handles |= summary.contains("result_read");
-            (self.summarised, self.summary, self.opening) =
-                (summarised, summary, Some(Arc::new(CachedMessage::user(text))));
+            self.summarised = summarised;
+            self.summary = summary;
+            self.summary_message = Some(Arc::new(CachedMessage::user(text)));
         }
         let known = self.summarised + self.messages.len();
         for (position, mut message) in (known + 1..).zip(store.messages(session, known).await?) {
@@ -59,6 +60,6 @@ impl Transcript {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &CachedMessage> {
-        self.opening.iter().chain(&self.messages).map(|message| &**message)
+        self.summary_message.iter().chain(&self.messages).map(|message| &**message)
     }
 }

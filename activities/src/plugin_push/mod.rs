@@ -14,24 +14,24 @@ use crate::Result;
 const BATCH_FILES: usize = 200;
 const BATCH_BYTES: usize = 4 << 20;
 
-/// False if the push has its outcome.
+/// Checks the push. Returns true if there is something to install, and false if the push has its outcome.
 pub(crate) async fn plan(store: &Store, id: PushId) -> Result<bool> {
     let Some(push) = store.push(id).await? else { return Ok(false) };
-    let judged = match read(store, id, &push).await? {
+    let preview = match read(store, id, &push).await? {
         Ok((bundle, _)) => {
-            let objections: RefusalReasons =
+            let refusal_reasons: RefusalReasons =
                 bundle.members.iter().flat_map(|member| push.permissions.refusal_reasons(member)).collect();
             match store.preview_plugin_install(&push.org, &bundle).await? {
-                Ok(report) if objections.is_empty() => Ok(report),
-                other => Err([objections, other.err().unwrap_or_default()].concat()),
+                Ok(report) if refusal_reasons.is_empty() => Ok(report),
+                other => Err([refusal_reasons, other.err().unwrap_or_default()].concat()),
             }
         }
         Err(causes) => Err(causes),
     };
-    let outcome = match judged {
+    let outcome = match preview {
         Ok(report) if push.dry_run => Ok(Report { state: State::Planned, ..report }),
         Ok(report) if report.changed || report.state != State::Ready => return Ok(true),
-        Ok(converged) => Ok(converged),
+        Ok(unchanged) => Ok(unchanged),
         Err(causes) => Err(refusal_message(&causes)),
     };
     store.settle_push(id, &outcome).await?;
@@ -45,7 +45,7 @@ pub(crate) async fn stage(store: &Store, id: PushId) -> Result<()> {
         Err(causes) => return Ok(store.settle_push(id, &Err(refusal_message(&causes))).await?),
     };
     if let Some(package) = package {
-        keep(store, package).await?;
+        store_package(store, package).await?;
     }
     while !store.stage(id, &push, &bundle).await? {
         tokio::time::sleep(Duration::from_millis(50)).await;
@@ -83,8 +83,8 @@ async fn unpack(zip: Arc<[u8]>, options: Options) -> Result<(ParsedPlugin, Optio
     spawn_blocking(read).await.unwrap_or_else(|_| Err(vec!["reading it broke off; the worker's log has more".into()]))
 }
 
-/// The listing goes last, so a store that has it has all the files.
-async fn keep(store: &Store, package: Package) -> Result<()> {
+/// Stores the package's files. The listing goes last, so a store that has it has all the files.
+async fn store_package(store: &Store, package: Package) -> Result<()> {
     if !store.known_blobs([&package.digest]).await?.is_empty() {
         return Ok(());
     }

@@ -28,7 +28,7 @@ use crate::{
     unless_stopped,
 };
 
-/// A server that takes longer to answer is named in a warning, so that nobody watches a silent run.
+/// A server that takes longer to answer is named in a warning, so that the user knows what the run waits for.
 const SLOW_SERVER: Duration = Duration::from_secs(10);
 
 pub(crate) async fn run(services: &Arc<Services>, run: RunId) -> Result<Readiness<RunLimits>> {
@@ -50,12 +50,12 @@ pub(crate) async fn run(services: &Arc<Services>, run: RunId) -> Result<Readines
     }))
 }
 
-/// The inner error is a login to wait for.
+/// Returns the plan and the events to log. The inner error is a login to wait for.
 async fn plan(
     services: &Arc<Services>,
     context: &Arc<RunContext>,
 ) -> Result<Result<(Plan, Vec<EventKind>), QuestionId>> {
-    let mut log = Log { events: Vec::new(), phase_began: Instant::now() };
+    let mut log = SetupLog { events: Vec::new(), phase_began: Instant::now() };
     let (slugs, mut left_out) = usable_servers(context, &mut log)?;
     slugs.iter().try_for_each(|slug| servers::check_stdio_allowed(services, &context.run_spec.servers[slug]))?;
     if context.run_spec.workflow.is_some() {
@@ -67,7 +67,9 @@ async fn plan(
     }
     let (model, script) = match context.run_spec.harness() {
         Some(spec) => {
-            if let Some(model) = context.run_spec.model.as_ref().filter(|_| context.run_spec.depth == 0) {
+            if let Some(model) = context.run_spec.model.as_ref()
+                && context.run_spec.depth == 0
+            {
                 log.warn(format!("a harness chooses its own model, so `{model}` is not used"));
             }
             let model = harness::check_available(services, context, spec)?;
@@ -85,22 +87,22 @@ async fn plan(
 
     let builtins = context.run_spec.builtins();
     let mut workspace = None;
-    let mut gap = None;
+    let mut confinement_gap = None;
     if context.run_spec.inputs.entries.is_some() {
         workspace = Some(services.workspace(context, true).await?);
         if context.run_spec.runs_commands() {
-            gap = services.executor_of(context).confinement_gap().await;
-            gap.iter().for_each(|gap| log.warn(gap.clone()));
+            confinement_gap = services.executor_of(context).confinement_gap().await;
+            confinement_gap.iter().for_each(|gap| log.warn(gap.clone()));
         }
         log.end_phase("workspace");
     }
 
     let mut tools: Vec<_> =
-        builtins.into_iter().map(|tool| builtin::plan(tool, &context.run_spec, gap.as_deref())).collect();
+        builtins.into_iter().map(|tool| builtin::plan(tool, &context.run_spec, confinement_gap.as_deref())).collect();
     tools.extend(
         tool_selection::peer_tools(&context.run_spec)
             .into_iter()
-            .chain(tool_selection::harness_permission_tools(&context.run_spec, gap.as_deref())),
+            .chain(tool_selection::harness_permission_tools(&context.run_spec, confinement_gap.as_deref())),
     );
     // These come before the servers' tools, which are left out first if the model takes too few.
     let attached = Box::pin(attached::discover(&services.tool_context(context))).await?;
@@ -140,7 +142,8 @@ async fn plan(
             selection.warnings.into_iter().for_each(|warning| log.warn(warning));
         }
         if let Some(first) = tools.get(model.max_tools()) {
-            let (limit, excess) = (model.max_tools(), tools.len() - model.max_tools());
+            let limit = model.max_tools();
+            let excess = tools.len() - model.max_tools();
             let from = format!("{}/{}", first.server, first.definition.name);
             log.warn(format!(
                 "{model} takes {limit} tools, so {excess} are left out, from {from} on; choose with `enabled_tools`"
@@ -159,13 +162,13 @@ async fn plan(
 }
 
 /// Refuses a server if a rule names a tool that it does not have.
-fn check_rules(run_spec: &RunSpec, slug: &str, listing: &Listing, log: &mut Log) -> Result<(), Failure> {
+fn check_rules(run_spec: &RunSpec, slug: &str, listing: &Listing, log: &mut SetupLog) -> Result<(), Failure> {
     let mut rules = tool_rules::of_agent(run_spec, slug);
     let grants = tool_rules::of_sub_agents(run_spec, slug);
     if run_spec.agent.plugin.is_none() {
         rules.extend(grants);
     } else if let Some(unmatched) = tool_rules::unmatched(slug, &listing.catalog, grants) {
-        // Whoever has installed a plugin cannot mend its files, and a grant of no tool grants nothing.
+        // Whoever has installed a plugin cannot fix its files, and a grant of no tool grants nothing.
         log.warn(unmatched.to_string());
     }
     match tool_rules::unmatched(slug, &listing.catalog, rules) {
@@ -174,12 +177,13 @@ fn check_rules(run_spec: &RunSpec, slug: &str, listing: &Listing, log: &mut Log)
     }
 }
 
-struct Log {
+/// The events of setup, which are stored together with the plan.
+struct SetupLog {
     events: Vec<EventKind>,
     phase_began: Instant,
 }
 
-impl Log {
+impl SetupLog {
     fn end_phase(&mut self, phase: &str) {
         let began = std::mem::replace(&mut self.phase_began, Instant::now());
         self.events.push(EventKind::Phase { phase: phase.into(), duration_ms: began.elapsed().as_millis() as u64 });
@@ -190,18 +194,20 @@ impl Log {
     }
 }
 
-/// The servers that have all they need, and the optional ones that do not.
-fn usable_servers(context: &RunContext, log: &mut Log) -> Result<(Vec<String>, Vec<String>), Failure> {
+/// Returns the servers that have all they need, and the optional ones that do not.
+fn usable_servers(context: &RunContext, log: &mut SetupLog) -> Result<(Vec<String>, Vec<String>), Failure> {
     let RunContext { run_spec, variables, .. } = context;
-    let own = abide_documents::declarations::missing(&run_spec.agent.spec.env, &variables.agent);
-    let mut lacks = Vec::from_iter(
-        (!own.is_empty()).then(|| format!("the agent `{}` needs {}", run_spec.agent.slug, own.join(", "))),
-    );
-    let (mut usable, mut left_out) = (Vec::new(), Vec::new());
+    let missing_keys = abide_documents::declarations::missing(&run_spec.agent.spec.env, &variables.agent);
+    let mut problems = Vec::new();
+    if !missing_keys.is_empty() {
+        problems.push(format!("the agent `{}` needs {}", run_spec.agent.slug, missing_keys.join(", ")));
+    }
+    let mut usable = Vec::new();
+    let mut left_out = Vec::new();
     for usage in &run_spec.agent.spec.mcp_server_usages {
         let slug = usage.slug();
-        let lack = match run_spec.servers.get(&slug) {
-            Some(server) => servers::lack(server, &variables.servers[&slug]),
+        let problem = match run_spec.servers.get(&slug) {
+            Some(server) => servers::describe_missing_variables(server, &variables.servers[&slug]),
             None if usage.optional => Some(format!("there is no McpServer `{slug}`")),
             None => {
                 let agent = &run_spec.agent.slug;
@@ -211,17 +217,17 @@ fn usable_servers(context: &RunContext, log: &mut Log) -> Result<(Vec<String>, V
                 return Err(Code::ReferenceNotFound.because(message));
             }
         };
-        match lack {
+        match problem {
             None => usable.push(slug),
-            Some(lack) if usage.optional => {
-                log.warn(format!("{lack}, so its tools are left out"));
+            Some(problem) if usage.optional => {
+                log.warn(format!("{problem}, so its tools are left out"));
                 left_out.push(slug);
             }
-            Some(lack) => lacks.push(lack),
+            Some(problem) => problems.push(problem),
         }
     }
-    if !lacks.is_empty() {
-        return Err(servers::missing_variables(&lacks));
+    if !problems.is_empty() {
+        return Err(servers::missing_variables(&problems));
     }
     for (name, _) in
         variables.secrets().filter(|(_, value)| (1..abide_proto::mask::SHORTEST_SECRET).contains(&value.trim().len()))

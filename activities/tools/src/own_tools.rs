@@ -78,12 +78,14 @@ pub async fn read_result(context: &ToolContext<'_>, call: &Call) -> Result<ToolR
 }
 
 fn page(text: &str, offset: usize, size: usize) -> String {
-    let (length, page) = (text.chars().count(), text.chars().skip(offset).take(size).collect::<String>());
+    let length = text.chars().count();
+    let page = text.chars().skip(offset).take(size).collect::<String>();
     format!("[characters {} to {} of {length}]\n{page}", offset.min(length), offset.saturating_add(size).min(length))
 }
 
 fn search(text: &str, wanted: &str, offset: usize, size: usize) -> String {
-    let (mut found, mut counted) = (String::new(), (0, 0));
+    let mut found = String::new();
+    let mut counted = (0, 0);
     let places = text.match_indices(wanted).map(|(at, _)| {
         counted = (at, counted.1 + text[counted.0..at].chars().count());
         counted

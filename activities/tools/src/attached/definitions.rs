@@ -79,7 +79,9 @@ pub(super) fn plan(tool: AttachedTool, places: &[&str]) -> PlannedTool {
     };
     let place = if tool == SendChannelMessage { "channel" } else { "datastore" };
     properties[place] = json!({"type": "string", "enum": places});
-    required.extend((places.len() > 1).then_some(place));
+    if places.len() > 1 {
+        required.push(place);
+    }
     let definition = ToolDefinition {
         name: tool.to_string(),
         description: description.into(),

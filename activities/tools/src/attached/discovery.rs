@@ -37,10 +37,13 @@ impl Attached {
         let mut found: Vec<abide_store::Datastore> = Vec::new();
         for usage in &run_spec.agent.spec.datastore_usages {
             let slug = usage.slug();
-            match store.datastore(org, &slug).await?.filter(|_| usage.datastore_ref.is_within(org)) {
-                Some(_) if found.iter().any(|known| known.slug == slug) => {}
-                Some(datastore) => found.push(datastore),
-                None => self.warnings.push(format!(
+            match store.datastore(org, &slug).await? {
+                Some(datastore) if usage.datastore_ref.is_within(org) => {
+                    if found.iter().all(|known| known.slug != slug) {
+                        found.push(datastore);
+                    }
+                }
+                _ => self.warnings.push(format!(
                     "the Datastore `{slug}` is left out, since its organisation has none of that name; apply it"
                 )),
             }

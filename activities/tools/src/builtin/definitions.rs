@@ -20,8 +20,10 @@ pub fn plan(tool: Builtin, run_spec: &RunSpec, gap: Option<&str>) -> PlannedTool
         WebFetch => "Fetch {{args.url}}",
         _ => "Use {{tool_name}}",
     };
-    let caveat =
-        gap.filter(|_| matches!(tool, Execute | CommandInput)).map(|gap| format!(" ({gap})")).unwrap_or_default();
+    let caveat = match gap {
+        Some(gap) if matches!(tool, Execute | CommandInput) => format!(" ({gap})"),
+        _ => String::new(),
+    };
     let rules = run_spec.agent.spec.tool_approval_overrides.iter().filter(|rule| rule.tool_name == tool.to_string());
     let with_caveat = |mut rule: abide_documents::ToolApprovalOverride| {
         rule.message = rule.message.map(|message| message + &caveat);
@@ -42,8 +44,8 @@ fn definition(tool: Builtin, run_spec: &RunSpec) -> ToolDefinition {
     let text = |about: &str| json!({"type": "string", "description": about});
     let flag = |about: &str| json!({"type": "boolean", "description": about});
     let number = |least: u32, most: u32, about: &str| json!({"type": "integer", "minimum": least, "maximum": most, "description": about});
-    let (path, folder) =
-        (text("From the top of the workspace."), text("The folder. By default the top of the workspace."));
+    let path = text("From the top of the workspace.");
+    let folder = text("The folder. By default the top of the workspace.");
     let id = text("By default the latest command.");
     let paths = |about: &str| json!({"type": "array", "maxItems": 20, "items": {"type": "string", "maxLength": 1000}, "description": about});
     let cursor = json!({"type": "integer", "description": "The byte of the output to start at. Default 0. Below 0, it counts from the end."});

@@ -21,14 +21,17 @@ const HOW_TO_ASK: &str =
 
 impl BuiltinCall<'_> {
     pub(super) async fn perform(&self, ticket: &Ticket<'_>) -> Result<Delivery> {
-        let (run, arguments) = (self.id.run, ticket.arguments());
-        let (given, flag) = (|name: &str| arguments[name].as_str(), |name: &str| arguments[name] == true);
+        let run = self.id.run;
+        let arguments = ticket.arguments();
+        let given = |name: &str| arguments[name].as_str();
+        let flag = |name: &str| arguments[name] == true;
         let text = |name: &str| given(name).unwrap_or_default().to_owned();
         let number = |name: &str, default: i64| arguments[name].as_f64().map_or(default, |number| number as i64);
         let millis = |name: &str, default| Duration::from_millis(number(name, default) as u64);
         let workspace = || self.workspace.ok_or(Error::Refused("This run has no workspace.".into()));
-        let (path, command, cursor): (_, Option<String>, _) =
-            (given("path").unwrap_or(".").to_owned(), given("command_id").map(Into::into), number("cursor", 0));
+        let path = given("path").unwrap_or(".").to_owned();
+        let command: Option<String> = given("command_id").map(Into::into);
+        let cursor = number("cursor", 0);
         let ok = |text: String| ToolResult::text(CallOutcome::Ok, text);
 
         Ok(Delivery::Answered(match self.tool {
@@ -40,7 +43,8 @@ impl BuiltinCall<'_> {
             Ls => ok(workspace()?.list(path).await?),
             Glob => ok(workspace()?.glob(text("pattern"), path).await?),
             Grep => {
-                let (glob, ignore_case) = (given("glob").map(Into::into), flag("ignore_case"));
+                let glob = given("glob").map(Into::into);
+                let ignore_case = flag("ignore_case");
                 ok(workspace()?
                     .grep(abide_workspace::Grep { pattern: text("pattern"), path, glob, ignore_case })
                     .await?)
@@ -119,12 +123,16 @@ pub(super) fn report(
     CommandReport { command, page: OutputPage { text, start, cursor, total, dropped, blocked }, age }: CommandReport,
 ) -> ToolResult {
     let mut head = describe_state(&command.id, command.state);
-    // With its age, so that waiting for a silent command is not taken for a loop.
-    head.extend((command.state == CommandState::Running).then(|| format!(", since {} s", age.as_secs())));
+    // The text gives the command's age, so that waiting for a silent command is not taken for a loop.
+    if command.state == CommandState::Running {
+        head += &format!(", since {} s", age.as_secs());
+    }
     if command.state == CommandState::Running || cursor - start < total {
         head += &format!(". This is its output from byte {start} of {total}; the next cursor is {cursor}");
     }
-    head.extend((dropped > 0).then(|| format!(". {dropped} bytes after the first 256 KiB were dropped")));
+    if dropped > 0 {
+        head += &format!(". {dropped} bytes after the first 256 KiB were dropped");
+    }
     let blocked = blocked.map(|blocked| format!("[{blocked} {HOW_TO_ASK}]\n")).unwrap_or_default();
     let outcome = match command.state {
         CommandState::Running | CommandState::Exited(0) => CallOutcome::Ok,
@@ -149,7 +157,8 @@ fn todos(todos: &Value) -> String {
 /// Asks as an MCP server would, so that the question waits in the same inbox.
 fn ask(ticket: &Ticket<'_>) -> Delivery {
     let Some(answer) = ticket.continuation().1.get("answer") else {
-        let (arguments, mut field) = (ticket.arguments(), json!({"type": "string"}));
+        let arguments = ticket.arguments();
+        let mut field = json!({"type": "string"});
         if arguments["options"].as_array().is_some_and(|options| !options.is_empty()) {
             field["enum"] = arguments["options"].clone();
         }

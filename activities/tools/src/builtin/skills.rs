@@ -45,7 +45,8 @@ pub fn section(run_spec: &RunSpec, message: &str) -> Option<String> {
 
 pub async fn load(store: &Store, run_spec: &RunSpec, name: &str, file: Option<&str>) -> Result<String> {
     // A plugin's texts say `plugin:skill`, and know nothing of a prefix.
-    let (whole, own) = (slug_of_name(name), slug_of_name(name.rsplit(':').next().unwrap_or(name)));
+    let whole = slug_of_name(name);
+    let own = slug_of_name(name.rsplit(':').next().unwrap_or(name));
     let found = present(run_spec).find(|(slug, _)| *slug == whole).or(present(run_spec).find(|(slug, _)| *slug == own));
     let prefixed =
         || present(run_spec).find(|(slug, skill)| skill.package.is_some() && slug.ends_with(&format!("-{own}")));

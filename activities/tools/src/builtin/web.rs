@@ -48,7 +48,8 @@ pub(super) async fn fetch(url: &str, allowed: &[String], client: &HttpClient) ->
 
 async fn read(mut response: Response) -> Result<String, String> {
     let kind = response.headers().get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default().to_owned();
-    let (status, mut bytes) = (response.status(), Vec::new());
+    let status = response.status();
+    let mut bytes = Vec::new();
     while bytes.len() <= MAX_BYTES
         && let Some(piece) = response.chunk().await.map_err(failed)?
     {

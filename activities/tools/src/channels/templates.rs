@@ -11,14 +11,14 @@ use parking_lot::Mutex;
 
 const FRESH_FOR: Duration = Duration::from_secs(60);
 
-/// A channel's id and its version, so that they are read anew once it has been changed.
+/// A channel's id and its version, so that the templates are read again after the channel changes.
 type Key = (String, u32);
 
 #[derive(Default)]
 pub struct Templates(Mutex<HashMap<Key, (Instant, Vec<Template>)>>);
 
 impl Templates {
-    /// A failure is not kept.
+    /// Returns the channel's templates. A failure is not cached.
     pub async fn of(&self, channel: &Channel, client: &ChannelClient) -> Result<Vec<Template>, String> {
         let key = (channel.id.clone(), channel.version);
         self.0.lock().retain(|_, (read_at, _)| read_at.elapsed() < FRESH_FOR);

@@ -1,4 +1,5 @@
-//! The log of a run or a session, a page at a time. A cursor is the last event's `seq`, in a session after its run's turn.
+//! The log of a run or a session, a page at a time.
+//! A run's cursor is the last event's `seq`. A session's cursor has the turn of that event's run before it.
 
 use abide_peers::{Paging, PeerErrorCode};
 use abide_proto::{
@@ -19,14 +20,18 @@ struct Page {
 }
 
 pub(super) async fn of_run(store: &Store, run: RunId, Paging { view, cursor }: Paging) -> Result<Value> {
-    let (mut page, mut seq) = (Page::new(view)?, cursor.as_deref().map_or(Ok(0), number)?);
+    let mut page = Page::new(view)?;
+    let mut seq = cursor.as_deref().map_or(Ok(0), number)?;
     let more = page.fill(store, run, &mut seq).await?;
     Ok(json!({"events": page.events, "cursor": seq.to_string(), "more": more}))
 }
 
 pub(super) async fn of_session(store: &Store, session: SessionId, Paging { view, cursor }: Paging) -> Result<Value> {
     let (turn, seq) = cursor.as_deref().map_or(("1", "0"), |cursor| cursor.split_once('.').unwrap_or_default());
-    let (mut page, mut turn, mut seq, mut more) = (Page::new(view)?, number(turn)?, number(seq)?, false);
+    let mut page = Page::new(view)?;
+    let mut turn = number(turn)?;
+    let mut seq = number(seq)?;
+    let mut more = false;
     while let Some(run) = store.run_in_turn(session, turn).await? {
         let has_ended = store.run(run).await?.state.is_final();
         more = page.fill(store, run, &mut seq).await?;
@@ -73,7 +78,8 @@ impl Page {
 
 /// Returns the event as JSON, with its size. One that would not fit a page loses the middle of its long fields.
 fn fitted(event: &Event) -> (Value, usize) {
-    let (mut shown, mut chars) = (json!(event), PAGE_BYTES);
+    let mut shown = json!(event);
+    let mut chars = PAGE_BYTES;
     loop {
         let size = shown.to_string().len() + ",".len();
         if size + "[]".len() <= PAGE_BYTES || chars == 0 {

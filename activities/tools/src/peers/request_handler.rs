@@ -141,7 +141,7 @@ impl PeerRequestHandler<'_> {
 
     async fn require_control(&self, session: &SessionInfo, action: &str) -> Result<()> {
         let refusal = || format!("{action} a session that acts for somebody else needs the permission `channel`");
-        self.acts_for_same_caller(session).await?.then_some(()).ok_or_else(|| Error::Refused(refusal()))
+        if self.acts_for_same_caller(session).await? { Ok(()) } else { Err(Error::Refused(refusal())) }
     }
 
     /// Whether the session's run is live, and writes without asking anybody.
