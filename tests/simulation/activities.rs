@@ -3,7 +3,7 @@
 use std::sync::{Arc, LazyLock};
 
 use abide_contract::{CallProgress, CallSummary, NextStep, Readiness, ReplySummary, RunEnding, RunLimits};
-use abide_dispatch::{CallContext, assess, dispatch};
+use abide_dispatch::{CallContext, DispatchOutcome, assess, dispatch};
 use abide_proto::{
     catalog::Verdict,
     failure::Code,
@@ -72,7 +72,8 @@ pub async fn attempt(access: Access, command: Command) -> Event {
             let (tool, server) =
                 (tool(kind, &access), Server { access: access.clone(), call: id, definition: definition(kind) });
             match dispatch(&access, id, &context(&tool, &access), HostEpoch { epoch: 0 }, &server).await {
-                Ok(progress) => Event::Called { index: id.index, progress: progress.expect("no tool changes") },
+                Ok(DispatchOutcome::Progress(progress)) => Event::Called { index: id.index, progress },
+                Ok(DispatchOutcome::JudgeAgain) => unreachable!("no tool changes"),
                 Err(_) => Event::Cancelled,
             }
         }

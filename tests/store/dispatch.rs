@@ -7,8 +7,8 @@ use std::sync::{
 
 use abide_contract::CallProgress;
 use abide_dispatch::{
-    CallContext, CallTarget, Capture, ConnectError, Delivery, Hold, Settlement, Ticket, ToolConnection, assess,
-    dispatch,
+    CallContext, CallTarget, Capture, ConnectError, Delivery, DispatchOutcome, Hold, Settlement, Ticket,
+    ToolConnection, assess, dispatch,
 };
 use abide_proto::{
     event::EventKind,
@@ -158,7 +158,7 @@ impl Fixture {
         }
     }
 
-    async fn dispatch(&self) -> Result<Option<CallProgress>, Error> {
+    async fn dispatch(&self) -> Result<DispatchOutcome, Error> {
         dispatch(&self.store, self.call, &self.context().await, self.epoch, &self.server).await
     }
 
@@ -188,7 +188,7 @@ impl Fixture {
 async fn of_twenty_racing_attempts_one_sends() {
     let fixture = Fixture::new(true).await;
     for attempt in futures::future::join_all((0..20).map(|_| fixture.dispatch())).await {
-        assert_eq!(attempt.unwrap(), Some(CallProgress::Settled));
+        assert_eq!(attempt.unwrap(), DispatchOutcome::Progress(CallProgress::Settled));
     }
     assert_eq!((fixture.server.calls(), fixture.outcomes().await), (1, vec![CallOutcome::Ok]));
 }
@@ -201,7 +201,7 @@ async fn a_captured_write_is_nobody_elses_to_send_or_to_settle() {
     assert!(!fixture.store.settle(fixture.call, &ToolResult::not_run("no")).await.unwrap());
 
     // This returns when the lease has run out.
-    assert_eq!(fixture.dispatch().await.unwrap(), Some(CallProgress::Settled));
+    assert_eq!(fixture.dispatch().await.unwrap(), DispatchOutcome::Progress(CallProgress::Settled));
 
     assert!(!fixture.store.may_send(&hold).await.unwrap());
     fixture.store.release(&hold, &Settlement::Completed(ToolResult::text(CallOutcome::Ok, "late"))).await.unwrap();
@@ -229,7 +229,10 @@ async fn an_attempt_that_gives_up_waits_for_another_that_is_sending() {
     let fixture = Fixture::new(true).await;
     let (context, target) = (fixture.context().await, Overtaken(&fixture, AtomicU32::new(0)));
     let progress = dispatch(&fixture.store, fixture.call, &context, fixture.epoch, &target).await.unwrap();
-    assert_eq!((progress, fixture.outcomes().await), (Some(CallProgress::Settled), vec![CallOutcome::Unknown]));
+    assert_eq!(
+        (progress, fixture.outcomes().await),
+        (DispatchOutcome::Progress(CallProgress::Settled), vec![CallOutcome::Unknown])
+    );
 }
 
 #[tokio::test]
@@ -261,13 +264,16 @@ async fn a_pause_holds_no_call_that_has_its_result_or_whose_run_is_cancelled() {
         let fixture = Fixture::new(true).await;
         let (store, call) = (&fixture.store, fixture.call);
         store.pause(call.run, "ada").await.unwrap();
-        assert_eq!(fixture.dispatch().await.unwrap(), store.paused(call.run).await.unwrap().map(CallProgress::Gated));
+        assert_eq!(
+            fixture.dispatch().await.unwrap(),
+            DispatchOutcome::Progress(CallProgress::Gated(store.paused(call.run).await.unwrap().unwrap()))
+        );
         if cancels {
             store.cancel(call.run, "ada").await.unwrap();
             assert!(matches!(fixture.dispatch().await, Err(Error::Stopped)));
         } else {
             store.settle(call, &ToolResult::not_run("no")).await.unwrap();
-            assert_eq!(fixture.dispatch().await.unwrap(), Some(CallProgress::Settled));
+            assert_eq!(fixture.dispatch().await.unwrap(), DispatchOutcome::Progress(CallProgress::Settled));
         }
         assert_eq!(fixture.server.calls(), 0);
     }
@@ -321,7 +327,7 @@ async fn a_blanket_approval_does_not_reach_another_server() {
 async fn an_approval_is_good_for_one_destination() {
     let mut fixture = Fixture::new(false).await;
     let approval = fixture.store.inbox("o", 0, 1).await.unwrap().approvals.remove(0);
-    assert_eq!(fixture.dispatch().await.unwrap(), Some(CallProgress::Gated(approval.id.into())));
+    assert_eq!(fixture.dispatch().await.unwrap(), DispatchOutcome::Progress(CallProgress::Gated(approval.id.into())));
     fixture
         .store
         .decide(
@@ -339,7 +345,7 @@ async fn an_approval_is_good_for_one_destination() {
 
     fixture.destination = "elsewhere";
     assert!(
-        matches!(fixture.dispatch().await.unwrap(), Some(CallProgress::Gated(again)) if again != approval.id.into())
+        matches!(fixture.dispatch().await.unwrap(), DispatchOutcome::Progress(CallProgress::Gated(again)) if again != approval.id.into())
     );
     assert_eq!(fixture.server.calls(), 0);
 }
@@ -348,7 +354,7 @@ async fn an_approval_is_good_for_one_destination() {
 async fn nothing_is_sent_under_another_login_than_the_one_that_was_judged() {
     let mut fixture = Fixture::new(true).await;
     fixture.server.1 = Digest::of_bytes(b"somebody else");
-    assert_eq!((fixture.dispatch().await.unwrap(), fixture.server.calls()), (None, 0));
+    assert_eq!((fixture.dispatch().await.unwrap(), fixture.server.calls()), (DispatchOutcome::JudgeAgain, 0));
 }
 
 #[tokio::test]

@@ -11,7 +11,7 @@ pub const RESOURCE_TOOLS: [&str; 2] = ["list_resources", "read_resource"];
 
 /// Why an override of this name, in the agent's own list, could never apply. None if it could.
 pub fn own_override_fault(name: &str) -> Option<String> {
-    if AttachedTool::named("", name).is_some() {
+    if name.parse::<AttachedTool>().is_ok() {
         let why = "this tool never waits for approval; its datastore's grants, or its channel, say what it may do";
         return Some(why.into());
     }

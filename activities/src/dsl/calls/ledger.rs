@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use abide_contract::CallProgress;
-use abide_dispatch::{CallContext, CallTarget, ConnectError, Delivery, Ticket, ToolConnection, dispatch};
+use abide_dispatch::{
+    CallContext, CallTarget, ConnectError, Delivery, DispatchOutcome, Ticket, ToolConnection, dispatch,
+};
 use abide_documents::{McpServerSpec, builtin::BuiltinGate};
 use abide_dsl::problem::{Problem, ProblemType};
 use abide_proto::{
@@ -101,13 +103,15 @@ impl Task<'_> {
             () = self.until_abandoned(), if tool.is_repeatable() => return Err(if overdue() { self.timeout() } else { TaskError::Unwanted }),
         };
         let result = match progress {
-            None => {
+            DispatchOutcome::JudgeAgain => {
                 return Err(ProblemType::Communication
                     .because("the server changed this tool, or its login, while it was called")
                     .into());
             }
-            Some(CallProgress::Gated(wait)) => return Ok(Err(wait)),
-            Some(CallProgress::Settled) => store.call_result(call).await?.ok_or(TaskError::Stale)?,
+            DispatchOutcome::Progress(CallProgress::Gated(wait)) => return Ok(Err(wait)),
+            DispatchOutcome::Progress(CallProgress::Settled) => {
+                store.call_result(call).await?.ok_or(TaskError::Stale)?
+            }
         };
         if result.outcome != CallOutcome::Unknown {
             return if result.outcome != CallOutcome::Ok && overdue() { Err(self.timeout()) } else { Ok(Ok(result)) };
