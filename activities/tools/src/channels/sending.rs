@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use abide_channel::{ChannelClient, OUTSIDE_WINDOW, SendError, fill_template};
-use abide_contract::CallProgress;
 use abide_dispatch::{
-    Call, CallContext, CallTarget, ConnectError, Delivery, Ticket, ToolConnection, dispatch, retry_store_write,
+    Call, CallContext, CallTarget, ConnectError, Delivery, DispatchOutcome, Ticket, ToolConnection, dispatch,
+    retry_store_write,
 };
 use abide_proto::{
     channel::{Address, Content, MAX_TEXT_CHARS, Provider, SendOutcome},
@@ -15,7 +15,7 @@ use abide_proto::{
     run::CallOutcome,
     tool::{ToolDefinition, ToolResult},
 };
-use abide_rules::{hosting::HostEpoch, repeats::UnknownOperation};
+use abide_rules::{hosting::HostEpoch, repeats::UnknownOperation, tool_kind::ToolKind};
 use abide_store::{Channel, Error, Result, Store};
 use serde_json::{Value, json};
 
@@ -114,7 +114,7 @@ impl<'a> Message<'a> {
         let directory = self.store.sender_directory(org, &self.to.recipient).await?;
         let repeated = unknown.iter().find(|earlier| {
             // The gate judges calls with equal arguments, and one of those can be this very call.
-            let is_other_message = earlier.server.is_empty() && earlier.arguments != *arguments;
+            let is_other_message = earlier.arguments != *arguments;
             is_other_message && may_repeat(self.provider, &directory, &self.to.recipient, arguments, earlier)
         });
         if let Some(earlier) = repeated {
@@ -177,17 +177,20 @@ fn choose(mut open: Vec<Channel>, name: &str) -> Result<Channel, String> {
     }
 }
 
-/// Dispatches a call of `send_channel_message`. Returns None if the caller has to read the call again.
+/// Dispatches a call of `send_channel_message`.
 pub async fn call(
     context: &ToolContext<'_>,
     call: &Call,
     call_context: &CallContext<'_>,
     epoch: HostEpoch,
-) -> Result<Option<CallProgress>> {
+) -> Result<DispatchOutcome> {
     let store = context.store;
     let mut message = Message::prepare(context, &call.arguments).await?;
     if let Ok(message) = &mut message {
-        let unknown = store.unknown_operations(context.session, &call_context.tool.definition.name).await?;
+        let name = &call_context.tool.definition.name;
+        let mut unknown = store.unknown_operations(context.session, name).await?;
+        // A server may have a tool of the same name.
+        unknown.retain(|earlier| ToolKind::of(&earlier.server, name) != ToolKind::Mcp);
         message.refuse_if_repeat(context.org, &call.arguments, &unknown).await?;
     }
     dispatch(store, call.id, call_context, epoch, &Tool { call_context, message: &message }).await
