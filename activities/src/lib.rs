@@ -19,6 +19,7 @@ mod interruption;
 mod keyed_mutex;
 mod llm_call;
 mod plugin_push;
+mod reply;
 mod restored_store;
 mod run_starts;
 mod services;

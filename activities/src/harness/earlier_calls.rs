@@ -8,7 +8,7 @@ use abide_proto::{
 };
 
 use super::step::StepRunner;
-use crate::{Result, hosting::running_harness::AnsweredCall, llm_call::transcript::Transcript};
+use crate::{Result, context::transcript::Transcript, hosting::running_harness::AnsweredCall};
 
 pub(super) const NOT_SENT: &str =
     "[abide] You had made this very call already, so it was not sent again. This is its result.";

@@ -5,19 +5,17 @@ use std::sync::Arc;
 use abide_contract::{NextStep, ReplySummary};
 use abide_harness::LoginMask;
 use abide_llm::Reply;
+use abide_rules::guards::Notices;
 use abide_store::StepInputs;
 use tokio::sync::OwnedMutexGuard;
 
-use super::StepContext;
-use super::step::StepRunner;
-use crate::Result;
-use crate::Services;
-use crate::context::RunContext;
-use crate::hosting::hosted_run::HostedRun;
-use crate::hosting::running_harness::RunningHarness;
-use crate::llm_call::reply;
-use crate::unless_stopped;
-use abide_rules::guards::Notices;
+use super::{StepContext, step::StepRunner};
+use crate::{
+    Result, Services,
+    context::RunContext,
+    hosting::{hosted_run::HostedRun, running_harness::RunningHarness},
+    reply, unless_stopped,
+};
 
 /// One activity attempt's lock on the run's harness. A step takes the harness out, and puts it back only once the step
 /// is stored. So an abandoned attempt leaves no harness in a state that the store does not know.

@@ -29,7 +29,10 @@ use abide_rules::plan::Plan;
 pub(crate) use guard::HarnessGuard;
 pub(crate) use permissions::grant_permission;
 
-use crate::{Result, Services, context::RunContext, llm_call::transcript::Transcript};
+use crate::{
+    Result, Services,
+    context::{RunContext, transcript::Transcript},
+};
 
 /// The worker's settings for all harnesses.
 pub struct HarnessSettings {

@@ -8,19 +8,21 @@ use abide_proto::{
     failure::{Code, Failure},
     message::{Part, ToolCall, text_of},
 };
+use abide_rules::guards::Notices;
 use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
-use super::earlier_calls;
-use super::earlier_calls::NOT_SENT;
-use super::earlier_calls::NOT_SENT_AND_LATE;
-use super::live_text::LiveText;
-use super::step::StepRunner;
-use crate::Result;
-use crate::hosting::running_harness::AnsweredCall;
-use crate::hosting::running_harness::RunningHarness;
-use crate::llm_call::streaming::Streamer;
-use abide_rules::guards::Notices;
+use super::{
+    earlier_calls,
+    earlier_calls::{NOT_SENT, NOT_SENT_AND_LATE},
+    live_text::LiveText,
+    step::StepRunner,
+};
+use crate::{
+    Result,
+    hosting::running_harness::{AnsweredCall, RunningHarness},
+    reply::streaming::Streamer,
+};
 
 /// Requests that arrive this soon after the first one join the same step, so they are approved and run concurrently.
 const BATCH_WINDOW: Duration = Duration::from_millis(50);

@@ -8,7 +8,7 @@ use abide_proto::{
     message::{Message, Part, Role, clip, text_of},
 };
 
-use crate::llm_call::transcript::Transcript;
+use crate::context::transcript::Transcript;
 
 const INSTRUCTIONS: &str = "\
 You write the summary that will stand in for the start of a long conversation between a user and an AI agent with tools. \

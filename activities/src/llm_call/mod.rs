@@ -3,9 +3,6 @@
 pub(crate) mod compaction;
 pub(crate) mod models;
 pub(crate) mod prompt;
-pub(crate) mod reply;
-pub(crate) mod streaming;
-pub(crate) mod transcript;
 
 use abide_contract::{ModelStep, Readiness, ReplySummary};
 use abide_llm::{CachedMessage, Error, Model, Reply, Request, TokenCounts, Tool, estimated_tokens};
@@ -29,13 +26,10 @@ use futures::FutureExt;
 
 use crate::{
     Result, Services,
-    context::RunContext,
+    context::{RunContext, transcript::Transcript},
     harness::{HarnessGuard, StepContext},
-    llm_call::{
-        models::{Attempt, retry},
-        streaming::Streamer,
-        transcript::Transcript,
-    },
+    llm_call::models::{Attempt, retry},
+    reply::{self, streaming::Streamer},
     unless_stopped,
 };
 

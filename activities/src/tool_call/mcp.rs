@@ -51,7 +51,11 @@ pub(super) async fn call(
     let call_context = context.call_context(tool).await?;
     let sending = Box::pin(dispatch(store, call.id, &call_context, hosted_run.epoch, &server));
     if let DispatchOutcome::Progress(progress) = as_agent_activity(services, context, call.id, sending).await?? {
-        server.update_plan_after_call().await;
+        // The revision may need a model call, which must not hold up a run that is told to stop.
+        tokio::select! {
+            () = server.update_plan_after_call() => {}
+            () = store.stopped(context.run) => {}
+        }
         return Ok(DispatchOutcome::Progress(progress));
     }
     match unless_stopped(store, context.run, server.update_plan()).await {

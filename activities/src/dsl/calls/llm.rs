@@ -15,11 +15,8 @@ use super::{CallResult, plain};
 use crate::{
     Interruption,
     dsl::{Task, TaskError, TaskResult},
-    llm_call::{
-        models,
-        models::retry,
-        reply::{CORRECTIONS, schema_violation},
-    },
+    llm_call::{models, models::retry},
+    reply::{CORRECTIONS, schema_violation},
     unless_stopped,
 };
 

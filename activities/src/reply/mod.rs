@@ -1,5 +1,7 @@
 //! Turns a model's reply into a step, in which each call is refused, gated or free.
 
+pub(crate) mod streaming;
+
 use abide_contract::ModelStep;
 use abide_dispatch::{Evaluator, assess, check_arguments};
 use abide_llm::{Model, Reply, StopReason};

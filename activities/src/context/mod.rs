@@ -1,5 +1,7 @@
 //! What a worker keeps in memory about a run. All of it comes from the store, and can be dropped at any time.
 
+pub(crate) mod transcript;
+
 use std::{num::NonZeroUsize, sync::Arc};
 
 use abide_dispatch::{CallContext, Evaluator};
@@ -21,7 +23,7 @@ use abide_store::Store;
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use crate::{Result, llm_call::transcript::Transcript};
+use crate::{Result, context::transcript::Transcript};
 
 const CACHED_RUNS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 
