@@ -11,7 +11,7 @@ use abide_store::{Channel, InboundMessage, NewRun, REPLY_WINDOW};
 use jiff::Timestamp;
 
 use crate::{
-    Error, GivenValues, Result, RunLimits, Runs,
+    Error, GivenValues, LimitOverrides, Result, Runs,
     prepare::{RunOptions, RunTarget},
 };
 
@@ -36,7 +36,7 @@ impl Runs {
             values: GivenValues { environments: environments.collect(), ..GivenValues::default() },
             unattended: true,
             answers_on: Some(slug.clone()),
-            limits: RunLimits::of_channel(channel),
+            limits: LimitOverrides::of_channel(channel),
             ..RunOptions::default()
         };
         let target = RunTarget { kind: Some(Kind::Agent), name: &spec.agent_ref.slug, version: None };

@@ -40,7 +40,7 @@ pub use crate::{
     error::{Error, Result},
     inputs::{Attachment, RequestedEntry, RequestedInputs, RequestedSource},
     limits::{MAX_INPUT_BYTES, check_message},
-    prepare::RunLimits,
+    prepare::LimitOverrides,
     schedule::ScheduledStart,
     start::{Conversation, StartRequest},
     variables::GivenValues,

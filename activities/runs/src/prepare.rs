@@ -33,7 +33,7 @@ pub(crate) struct RunOptions<'a> {
     pub unattended: bool,
     /// The channel that the answer goes to.
     pub answers_on: Option<String>,
-    pub limits: RunLimits,
+    pub limits: LimitOverrides,
     /// It replaces the document's `structured_output_schema`.
     pub answer_schema: Option<Value>,
     /// How often an answer that misses its schema is asked for again.
@@ -50,13 +50,13 @@ pub(crate) struct RunOptions<'a> {
 
 /// Each limit that is set replaces the one in the document's `execution_config`.
 #[derive(Default)]
-pub struct RunLimits {
+pub struct LimitOverrides {
     pub max_cost_usd: Option<f64>,
     pub max_total_tokens: Option<u64>,
     pub max_tool_rounds: Option<u32>,
 }
 
-impl RunLimits {
+impl LimitOverrides {
     pub(crate) fn of_channel(channel: &Channel) -> Self {
         let config = &channel.spec.run_config;
         Self { max_cost_usd: config.max_cost_usd, max_total_tokens: None, max_tool_rounds: config.max_tool_rounds }

@@ -11,7 +11,7 @@ use abide_rules::plan::RunSpec;
 use abide_store::{NewRun, Recovery};
 
 use crate::{
-    Error, GivenValues, ParentRun, Result, RunLimits, Runs, WorkflowCall,
+    Error, GivenValues, LimitOverrides, ParentRun, Result, Runs, WorkflowCall,
     prepare::{RunOptions, is_unattended_by_document},
 };
 
@@ -44,7 +44,7 @@ impl Runs {
             approve_all: earlier.approve_all,
             unattended: is_unattended_by_caller(earlier),
             answers_on: earlier.answers_on.clone(),
-            limits: channel.as_ref().map(RunLimits::of_channel).unwrap_or_default(),
+            limits: channel.as_ref().map(LimitOverrides::of_channel).unwrap_or_default(),
             ..RunOptions::default()
         };
         let today = self.prepare(&run.org, &resource, options).await?;

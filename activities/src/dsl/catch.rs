@@ -6,8 +6,8 @@
 use abide_contract::{LaneMode, LanesOutcome, UnixMillis};
 use abide_dsl::{
     Catch, NodeRange,
-    doubtful_write::{UnconfirmedWrite, WriteStatus},
     problem::{Problem, ProblemType},
+    unconfirmed_write::{UnconfirmedWrite, WriteStatus},
 };
 use abide_proto::event::{EventKind, TaskName};
 use abide_rules::tasks::TaskState;
@@ -36,7 +36,7 @@ impl Task<'_> {
         let names_unknown_outcome = ProblemType::OutcomeUnknown.is_named_by(&catch.errors);
         if names_unknown_outcome
             && problem.is(ProblemType::Timeout)
-            && let Some(write) = self.doubtful_write().await?
+            && let Some(write) = self.unconfirmed_write().await?
         {
             let mut unknown = ProblemType::OutcomeUnknown.because(write);
             unknown.0["instance"] = problem.0["instance"].clone();
@@ -57,7 +57,7 @@ impl Task<'_> {
             problem.add_to_detail(&format!("it was not retried, because {reason}"));
             reaction = if leads_back { Reaction::PassOn } else { without_retry(catch) };
         } else {
-            self.change.requires_no_doubtful_write = may_run_again && !names_unknown_outcome;
+            self.change.requires_no_unconfirmed_write = may_run_again && !names_unknown_outcome;
         }
         self.change.allows_repeats = names_unknown_outcome;
 
@@ -86,7 +86,7 @@ impl Task<'_> {
     async fn reason_against_retry(&mut self, catch: &Catch, problem: &Problem) -> TaskResult<Option<String>> {
         let is_raised = self.record.raised || self.record.raised_in_child;
         if !ProblemType::OutcomeUnknown.is_named_by(&catch.errors) {
-            if let Some(write) = self.doubtful_write().await? {
+            if let Some(write) = self.unconfirmed_write().await? {
                 return Ok(Some(write.to_string()));
             }
             // The attempt was kept from repeating a write from outside it, and the next one would be too.
@@ -133,10 +133,10 @@ impl Task<'_> {
 
     /// Finds a write of the failed attempt that may have taken effect without its task knowing. Writes in flight are
     /// cancelled and awaited, which takes a few seconds at most.
-    async fn doubtful_write(&mut self) -> TaskResult<Option<UnconfirmedWrite>> {
+    async fn unconfirmed_write(&mut self) -> TaskResult<Option<UnconfirmedWrite>> {
         let store = &self.services.store;
         loop {
-            let writes = store.doubtful_writes(&self.step).await?;
+            let writes = store.unconfirmed_writes(&self.step).await?;
             let in_flight: Vec<_> = writes.iter().filter(|write| write.status == WriteStatus::InFlight).collect();
             if in_flight.is_empty() {
                 return Ok(writes.first().copied());

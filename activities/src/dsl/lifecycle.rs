@@ -198,7 +198,7 @@ impl Task<'_> {
         self.record.failed = true;
         self.change.context = None;
         self.change.stops = true;
-        self.change.requires_no_doubtful_write = false;
+        self.change.requires_no_unconfirmed_write = false;
         self.change.forgets_writes = false;
         self.change.allows_repeats = false;
         self.change.is_failed_try = None;

@@ -1,9 +1,9 @@
 //! The journal of a workflow's tasks, and what each has started: a call, a question or a child.
 
-mod doubtful_writes;
 mod earlier_writes;
 mod identical_writes;
 mod timely_answers;
+mod unconfirmed_writes;
 mod unused_decisions;
 
 use abide_contract::{NextStep, TaskStep};
@@ -87,7 +87,7 @@ pub struct TaskChange {
     pub stops: bool,
     /// A retry sets this. The change is then stale if a task of the failed attempt has begun a write since the ledger was
     /// read.
-    pub requires_no_doubtful_write: bool,
+    pub requires_no_unconfirmed_write: bool,
     /// This is set for a call that has succeeded inside a `try` that retries.
     pub write_key: Option<Digest>,
     /// This is set for a retry that is to send the writes of the failed attempt again.
@@ -219,8 +219,8 @@ impl Store {
             );
             is_current &= update.bind(run_id).bind(seq).bind(id).execute(tx.db()).await?.rows_affected() == 1;
         }
-        if change.requires_no_doubtful_write {
-            is_current &= doubtful_writes::find(tx.db(), step).await?.is_empty();
+        if change.requires_no_unconfirmed_write {
+            is_current &= unconfirmed_writes::find(tx.db(), step).await?.is_empty();
         }
         if !is_current {
             return Ok(SaveOutcome::Stale);

@@ -8,7 +8,6 @@ mod choices;
 mod compile;
 pub mod condition;
 mod destinations;
-pub mod doubtful_write;
 pub mod duration;
 pub mod expression;
 mod fault;
@@ -20,6 +19,7 @@ mod outcome_reads;
 pub mod outcomes;
 pub mod problem;
 pub mod request;
+pub mod unconfirmed_write;
 
 pub use abide_proto::control_flow::{FlowDirective, NodeRange};
 pub use compile::compile;

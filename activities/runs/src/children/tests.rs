@@ -5,7 +5,7 @@ use abide_workspace::WorkspaceRoot;
 use serde_json::json;
 use uuid::Uuid;
 
-use crate::{GivenValues, ParentRun, Result, RunLimits, Runs, WorkflowCall, prepare::RunOptions};
+use crate::{GivenValues, LimitOverrides, ParentRun, Result, Runs, WorkflowCall, prepare::RunOptions};
 
 const ORG: &str = "default";
 const DOCUMENTS: &str = "
@@ -68,7 +68,7 @@ async fn prepare_child(parent_values: &[(&str, &str)], task_env: &[(&str, &str)]
         workspace_entries: Vec::new(),
         approve_all: false,
         unattended: false,
-        limits: RunLimits::default(),
+        limits: LimitOverrides::default(),
         answer_schema: None,
         corrections: None,
     };

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::ParentRun;
 use crate::{
-    Error, Result, RunLimits, Runs,
+    Error, LimitOverrides, Result, Runs,
     prepare::{RunOptions, RunTarget},
 };
 
@@ -34,7 +34,7 @@ pub struct WorkflowCall {
     pub workspace_entries: Vec<WorkspaceEntry>,
     pub approve_all: bool,
     pub unattended: bool,
-    pub limits: RunLimits,
+    pub limits: LimitOverrides,
     pub answer_schema: Option<Value>,
     /// How often an answer that misses its schema is asked for again.
     pub corrections: Option<u32>,

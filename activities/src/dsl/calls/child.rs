@@ -15,7 +15,7 @@ use abide_proto::{
     workspace::is_file_name,
 };
 use abide_rules::{guards, tasks::TaskState};
-use abide_runs::{RunLimits, WorkflowCall};
+use abide_runs::{LimitOverrides, WorkflowCall};
 use serde_json::{Value, json};
 
 use super::{CallArguments, CallResult, items, pairs, plain};
@@ -117,7 +117,7 @@ impl Task<'_> {
             workspace_entries: self.workspace_entries(&shown["workspace_entries"])?,
             approve_all: config["approve_all"] == true,
             unattended: config["unattended"] == true,
-            limits: RunLimits {
+            limits: LimitOverrides {
                 max_cost_usd: config["max_cost_usd"].as_f64(),
                 max_total_tokens: config["max_total_tokens"].as_u64(),
                 max_tool_rounds: config["max_tool_rounds"].as_u64().map(|rounds| rounds as u32),

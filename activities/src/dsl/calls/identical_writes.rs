@@ -1,7 +1,7 @@
 //! A write is not sent while an identical one in the run's tree has an unknown outcome, however the workflow has got
 //! to it.
 
-use abide_dsl::{Callee, doubtful_write::WriteStatus, problem::ProblemType};
+use abide_dsl::{Callee, problem::ProblemType, unconfirmed_write::WriteStatus};
 use abide_proto::{
     id::{CallId, Digest, RunId},
     run::CallOutcome,

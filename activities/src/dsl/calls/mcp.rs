@@ -60,7 +60,7 @@ impl Task<'_> {
         self.refuse_masks(real)?;
         let store = &self.services.store;
         let context = self.context;
-        let (pinned, values) = match real["server"].as_str().map(slugify) {
+        let (frozen, values) = match real["server"].as_str().map(slugify) {
             Some(slug) => {
                 let missing =
                     ProblemType::Configuration.because("`server` has to be written out, and not an expression");
@@ -68,17 +68,17 @@ impl Task<'_> {
             }
             None => self.inline_server(real).await?,
         };
-        servers::check_stdio_allowed(self.services, &pinned)
+        servers::check_stdio_allowed(self.services, &frozen)
             .map_err(|failure| ProblemType::Configuration.because(failure))?;
-        let hosted_run = self.services.admit_for(context, pinned.spec.stdio.is_some()).await?;
-        let server = Server::new(store, &context.org, &pinned, &values, &context.caller);
+        let hosted_run = self.services.admit_for(context, frozen.spec.stdio.is_some()).await?;
+        let server = Server::new(store, &context.org, &frozen, &values, &context.caller);
         let destination = server.destination();
         let authority = server.authority().await?;
         let target = ServerSession {
             task: self,
             hosted_run: &hosted_run,
             server,
-            key: store.keyed_digest(&json!([pinned.slug, pinned.spec, values])),
+            key: store.keyed_digest(&json!([frozen.slug, frozen.spec, values])),
         };
         let connecting = async {
             target.connect(false).await.map_err(|error| ProblemType::Communication.because(servers::failure(error)))
@@ -105,7 +105,7 @@ impl Task<'_> {
         // A call that is in the journal has passed this check, and may have been sent.
         if self.row.step.is_none()
             && let Some(unmatched) =
-                tool_rules::unmatched(&pinned.slug, &listing.catalog, tool_rules::of_server(&pinned.spec))
+                tool_rules::unmatched(&frozen.slug, &listing.catalog, tool_rules::of_server(&frozen.spec))
         {
             return Err(ProblemType::Configuration.because(unmatched).into());
         }
@@ -116,8 +116,8 @@ impl Task<'_> {
         if let Some(why) = context.evaluator.violations(&definition.input_schema, &arguments, "arguments").await {
             return Err(ProblemType::Validation.because(why).into());
         }
-        let verdicts = store.verdicts(&ServerKey { org: context.org.clone(), slug: pinned.slug.clone() }).await?;
-        let judged = PlannedTool::new(&pinned.slug, &pinned.spec, definition, &verdicts);
+        let verdicts = store.verdicts(&ServerKey { org: context.org.clone(), slug: frozen.slug.clone() }).await?;
+        let judged = PlannedTool::new(&frozen.slug, &frozen.spec, definition, &verdicts);
         // The author has written the call, so only the server's own pins ask for an approval.
         let gate = Some((abide_documents::builtin::BuiltinGate::None, "Execute {{tool_name}}".into()));
         let tool = PlannedTool { declared_repeatable: judged.is_repeatable(), gate, ..judged };

@@ -1,7 +1,7 @@
 //! Finds the writes of unknown outcome that have the same request as a write which a task is about to send.
 
 use abide_contract::TaskStep;
-use abide_dsl::doubtful_write::UnconfirmedWrite;
+use abide_dsl::unconfirmed_write::UnconfirmedWrite;
 use abide_proto::{
     id::{CallId, Digest, RunId},
     run::CallOutcome,

@@ -1,7 +1,7 @@
 //! The writes of one attempt of a workflow's `try` that a retry must not send again.
 
 use abide_contract::TaskStep;
-use abide_dsl::doubtful_write::UnconfirmedWrite;
+use abide_dsl::unconfirmed_write::UnconfirmedWrite;
 use abide_proto::{
     id::{CallId, RunId},
     run::CallOutcome,
@@ -37,8 +37,8 @@ const SUSPECT_CALLS: &str = "
     ORDER BY c.run_id, c.step, c.ordinal";
 
 impl Store {
-    /// Returns the doubtful writes of the attempt whose end this step reports.
-    pub async fn doubtful_writes(&self, step: &TaskStep) -> Result<Vec<UnconfirmedWrite>> {
+    /// Returns the unconfirmed writes of the attempt whose end this step reports.
+    pub async fn unconfirmed_writes(&self, step: &TaskStep) -> Result<Vec<UnconfirmedWrite>> {
         find((&self.db.read).into(), step).await
     }
 }
