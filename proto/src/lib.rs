@@ -26,6 +26,7 @@ pub mod names;
 pub mod operation;
 pub mod peer_error;
 pub mod placeholders;
+mod plain_text;
 pub mod question;
 pub mod review;
 pub mod run;

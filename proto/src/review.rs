@@ -363,6 +363,16 @@ pub struct Review {
     pub conflicts: Vec<String>,
 }
 
+/// What was done to the file. Unlike `change.kind`, this is never `Binary`.
+pub fn verb(change: &ShownChange) -> ChangeKind {
+    match (change.kind, &change.old_mode, &change.mode) {
+        (ChangeKind::Rename | ChangeKind::Mode, ..) => change.kind,
+        (_, None, _) => ChangeKind::Add,
+        (_, _, None) if change.sha256.is_none() && change.kind != ChangeKind::Modify => ChangeKind::Delete,
+        _ => ChangeKind::Modify,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

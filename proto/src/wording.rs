@@ -2,31 +2,8 @@
 
 use std::fmt::Display;
 
-use crate::{
-    channel::SendOutcome,
-    review::{ChangeKind, ShownChange},
-    run::PolicySource,
-    workspace::escaped_byte,
-};
-
-/// Escapes control and bidirectional characters as `\uXXXX`, which inside a JSON string means the same.
-pub fn text(untrusted: &str) -> String {
-    let is_unsafe = |c: char| {
-        let bidirectional =
-            matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        bidirectional || (c.is_control() && c != '\n' && c != '\t')
-    };
-    let mut safe = String::with_capacity(untrusted.len());
-    for c in untrusted.replace("\r\n", "\n").chars() {
-        if is_unsafe(c) { safe += &format!("\\u{:04x}", c as u32) } else { safe.push(c) }
-    }
-    safe
-}
-
-/// Like [`text`], on one line.
-pub fn line(untrusted: &str) -> String {
-    text(untrusted).replace('\n', "\\n").replace('\t', "\\t")
-}
+pub use crate::plain_text::{count, file_name, line, text};
+use crate::{channel::SendOutcome, review::ShownChange, run::PolicySource};
 
 /// The start of the text, on one line.
 pub fn excerpt(untrusted: &str, chars: usize) -> String {
@@ -59,10 +36,6 @@ pub fn dollars(micros: Option<u64>) -> String {
             format!("${}.{:02}", number(cents / 100), cents % 100)
         }
     }
-}
-
-pub fn count(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 pub fn tool_name(server: &str, tool: &str) -> String {
@@ -98,21 +71,6 @@ pub fn approval_reason(source: PolicySource) -> &'static str {
         PolicySource::Override => "the agent's file asks for it",
         PolicySource::UnknownOutcome => "an earlier call of this tool may have happened",
         PolicySource::BlanketApproval | PolicySource::ApproveAll => "all calls are approved",
-    }
-}
-
-/// A byte that is not UTF-8 is written `\xNN`.
-pub fn file_name(path: &str) -> String {
-    line(&path.chars().map(|c| escaped_byte(c).map_or(c.into(), |byte| format!("\\x{byte:02x}"))).collect::<String>())
-}
-
-/// What was done to the file. Unlike `change.kind`, this is never `Binary`.
-pub fn verb(change: &ShownChange) -> ChangeKind {
-    match (change.kind, &change.old_mode, &change.mode) {
-        (ChangeKind::Rename | ChangeKind::Mode, ..) => change.kind,
-        (_, None, _) => ChangeKind::Add,
-        (_, _, None) if change.sha256.is_none() && change.kind != ChangeKind::Modify => ChangeKind::Delete,
-        _ => ChangeKind::Modify,
     }
 }
 
@@ -161,13 +119,5 @@ mod tests {
     fn a_small_sum_keeps_its_fractions_of_a_cent() {
         let shown = [None, Some(0), Some(1_260), Some(995_000), Some(1_234_567_890)].map(super::dollars);
         assert_eq!(shown, ["unknown", "$0.00", "$0.0013", "$1.00", "$1,234.57"]);
-    }
-
-    #[test]
-    fn escapes_and_direction_marks_stay_text() {
-        let hostile = "a\u{1b}[2J\r\u{9b}\u{202e}é\n";
-        assert_eq!(super::text(hostile), "a\\u001b[2J\\u000d\\u009b\\u202eé\n");
-        let json = super::line(&serde_json::to_string(hostile).unwrap());
-        assert!(!json.contains('\u{202e}') && serde_json::from_str::<String>(&json).unwrap() == hostile);
     }
 }

@@ -15,6 +15,7 @@ mod skills;
 mod tests;
 
 pub use archive::{MAX_PACKED_BYTES, Package};
+pub use manifest::MARKETPLACE_FILES;
 pub use pack::pack;
 pub use reader::read;
 

@@ -10,6 +10,9 @@ pub(crate) const DIALECTS: [(&str, &str); 4] = [
     (".cursor-plugin/plugin.json", "mcp.json"),
     (".codex-plugin/plugin.json", ".mcp.json"),
 ];
+/// Where Claude Code, Cursor and Codex keep a marketplace's list of plugins.
+pub const MARKETPLACE_FILES: [&str; 3] =
+    [".claude-plugin/marketplace.json", ".cursor-plugin/marketplace.json", ".agents/plugins/marketplace.json"];
 const MARKETPLACE_ENTRY_PATH: &str = "marketplace.json";
 
 pub(crate) struct Manifest {
@@ -56,7 +59,7 @@ impl Manifest {
                 return Ok(Self { path, fields, servers_file });
             }
         }
-        let no_manifest_error = match crate::marketplace::FILES.iter().find(|path| package.has(path)) {
+        let no_manifest_error = match MARKETPLACE_FILES.iter().find(|path| package.has(path)) {
             Some(_) => {
                 "this is a marketplace; push one of its plugins, as `abide plugin push NAME --marketplace SOURCE`"
                     .into()

@@ -3,11 +3,10 @@
 use abide_proto::names::did_you_mean;
 use serde_json::Value;
 
-use crate::{manifest::parse_json_object, resolve};
-
-/// Where Claude Code, Cursor and Codex keep it.
-pub const FILES: [&str; 3] =
-    [".claude-plugin/marketplace.json", ".cursor-plugin/marketplace.json", ".agents/plugins/marketplace.json"];
+use crate::{
+    manifest::{MARKETPLACE_FILES, parse_json_object},
+    resolve,
+};
 
 /// Where the files of a listed plugin are.
 #[derive(Debug, PartialEq)]
@@ -22,7 +21,7 @@ pub struct PluginLocation {
 /// The plugin's entry, and where its files are. `read` gives a file of the marketplace.
 pub fn find(read: impl Fn(&str) -> Option<Vec<u8>>, name: &str) -> Result<(Value, PluginLocation), String> {
     let mut known = Vec::new();
-    for (path, bytes) in FILES.into_iter().filter_map(|path| Some((path, read(path)?))) {
+    for (path, bytes) in MARKETPLACE_FILES.into_iter().filter_map(|path| Some((path, read(path)?))) {
         let list = parse_json_object(path, &bytes)?;
         for entry in list["plugins"].as_array().into_iter().flatten() {
             match entry["name"].as_str() {
@@ -35,7 +34,7 @@ pub fn find(read: impl Fn(&str) -> Option<Vec<u8>>, name: &str) -> Result<(Value
     }
     let hint = did_you_mean(name, known.iter().map(String::as_str));
     Err(match known.len() {
-        0 => format!("this is no marketplace: it has no plugin in {}", FILES.join(", ")),
+        0 => format!("this is no marketplace: it has no plugin in {}", MARKETPLACE_FILES.join(", ")),
         _ => format!(
             "the marketplace has no plugin `{name}`{}",
             hint.unwrap_or(format!("; its first are {}", known[..known.len().min(10)].join(", ")))

@@ -8,7 +8,7 @@ use abide_documents::{
 use serde_json::{Value, json};
 use zip::{ZipWriter, write::SimpleFileOptions};
 
-use crate::{Package, RefusalReasons, marketplace, read};
+use crate::{MARKETPLACE_FILES, Package, RefusalReasons, marketplace, read};
 
 const MANIFEST: (&str, &str) = (".claude-plugin/plugin.json", r#"{"name": "kit"}"#);
 const SKILL: &str = "---\nname: pdf\ndescription: Fills forms.\n---\nBody";
@@ -133,7 +133,7 @@ fn a_marketplaces_entry_stands_in_and_has_only_what_it_declares() {
         {"name": "far", "source": {"source": "git-subdir", "url": "ada/far", "path": "sub", "ref": "main", "sha": "abc"}},
         {"name": "out", "source": "../../x"},
     ]});
-    let find = |name| marketplace::find(|path| (path == marketplace::FILES[1]).then(|| list.to_string().into()), name);
+    let find = |name| marketplace::find(|path| (path == MARKETPLACE_FILES[1]).then(|| list.to_string().into()), name);
     let (entry, place) = find("kit").unwrap();
     let read = try_read(
         &[("skills/pdf/SKILL.md", SKILL), ("skills/other/SKILL.md", "x")],

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::{ChangeKind, ChangeSet, ShownChange, database_of, list_first};
 use crate::{
     id::Digest,
-    wording::{count, file_name},
+    plain_text::{count, file_name},
 };
 
 /// How many of its files an entry names.
@@ -88,7 +88,7 @@ fn summary(files: &[&ShownChange]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{review::FileDecision, wording::verb};
+    use crate::review::{FileDecision, verb};
 
     fn ignored(kind: &str, path: &str, folder: Option<&str>) -> ShownChange {
         let digest = Digest::of_bytes(path.as_bytes());

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::list_first;
-use crate::wording::{count, file_name};
+use crate::plain_text::{count, file_name};
 
 /// A project may have a cache in each of hundreds of folders.
 const MOST_NAMED: usize = 10;

@@ -9,7 +9,7 @@ use axum::{
 use maud::html;
 use tonic::{Code, Status};
 
-use crate::{components, layout, sign_in};
+use crate::{components, document, sign_in};
 
 pub type Result<T, E = ConsoleError> = std::result::Result<T, E>;
 
@@ -52,6 +52,6 @@ impl IntoResponse for ConsoleError {
             p #problem { (components::sentence(&text(self.0.message()))) }
             a.button href="/" { "Go to the inbox" }
         };
-        (status, layout::standalone_page(title, body)).into_response()
+        (status, document::standalone_page(title, body)).into_response()
     }
 }

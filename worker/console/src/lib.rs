@@ -5,6 +5,7 @@
 
 mod components;
 mod cost;
+mod document;
 mod error;
 mod graph;
 mod guard;

@@ -5,9 +5,9 @@ use std::ops::Range;
 use abide_api::{DecideReviewRequest, GetReviewRequest, GetReviewResponse, decide_review_request::File};
 use abide_proto::{
     access::Permission,
-    review::{ChangeSet, ReviewEntry, ReviewState, ShownChange},
+    review::{ChangeSet, ReviewEntry, ReviewState, ShownChange, verb},
     run::RunKind,
-    wording::{change_notes, count, diff_rows, file_name, line, short, verb},
+    wording::{change_notes, count, diff_rows, file_name, line, short},
 };
 use axum::{
     Form,

@@ -12,7 +12,7 @@ use maud::html;
 use serde::Deserialize;
 use tonic::{Code, Status};
 
-use crate::{Console, Result, layout, user::FormClient};
+use crate::{Console, Result, document, user::FormClient};
 
 pub fn sign_in_link(address: &str, code: &str, run: Option<RunId>) -> String {
     format!("{address}/sign-in?code={code}{}", run.map(|run| format!("&run={run}")).unwrap_or_default())
@@ -58,7 +58,7 @@ pub fn form(problem: Option<&str>) -> Response {
             button.primary { "Sign in" }
         }
     };
-    (StatusCode::UNAUTHORIZED, layout::standalone_page("Sign in", body)).into_response()
+    (StatusCode::UNAUTHORIZED, document::standalone_page("Sign in", body)).into_response()
 }
 
 async fn redeem(console: &Console, code: &str, next: &str) -> Result<Response, Status> {
@@ -67,7 +67,7 @@ async fn redeem(console: &Console, code: &str, next: &str) -> Result<Response, S
         a.button #welcome href=(next) data-key=(secrets.key) { "Go on" }
         noscript { p { "The console needs JavaScript." } }
     };
-    Ok(layout::standalone_page("Signed in", body).into_response())
+    Ok(document::standalone_page("Signed in", body).into_response())
 }
 
 fn or_ask_again(outcome: Result<Response, Status>, problem: &str) -> Result<Response> {

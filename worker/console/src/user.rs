@@ -16,7 +16,7 @@ use tonic::{
     service::{Routes, interceptor::InterceptedService},
 };
 
-use crate::{Console, ConsoleError, Result, layout};
+use crate::{Console, ConsoleError, Result, document};
 
 const KEY_HEADER: &str = "abide-key";
 
@@ -62,7 +62,7 @@ impl FromRequestParts<Console> for User {
 
     async fn from_request_parts(request: &mut Parts, console: &Console) -> Result<Self, Response> {
         let Some(key) = header(request, KEY_HEADER) else {
-            return Err((StatusCode::UNAUTHORIZED, layout::loader()).into_response());
+            return Err((StatusCode::UNAUTHORIZED, document::loader()).into_response());
         };
         let (api, sign_in) = console.sign_in_of(key).await.map_err(IntoResponse::into_response)?;
         Ok(Self { api, sign_in, cached_version: header(request, "abide-kept").map(Into::into) })

@@ -2,6 +2,8 @@
 
 pub mod confine;
 mod local;
+#[cfg(target_os = "linux")]
+mod namespaces;
 pub mod network;
 
 use std::{collections::BTreeMap, path::PathBuf};

@@ -11,11 +11,12 @@ mod sqlite;
 
 use std::{borrow::Cow, path::Path};
 
+use abide_proto::store_error::{BackendFailure, StoreError};
 pub use row::DecodeError;
 use row::Value;
 pub(crate) use row::{Bind, Cell, Column, Row, record};
 
-use crate::{Result, error::database_error};
+use crate::Result;
 
 /// Each migration's name and text, in order from version 1. They are written for SQLite, and translated for PostgreSQL.
 const MIGRATIONS: &[(&str, &str)] = &[
@@ -34,6 +35,20 @@ pub enum DriverError {
     Postgres(#[from] sqlx::Error),
     #[error(transparent)]
     Decode(#[from] DecodeError),
+}
+
+fn database_error(error: impl Into<DriverError>) -> StoreError {
+    let error = error.into();
+    if error.is_unstorable() {
+        return StoreError::Refused(format!("a value cannot be stored: {error}"));
+    }
+    let is_transient = error.is_outage();
+    let advice = match error {
+        DriverError::Sqlite(_) if is_transient => "another process keeps it locked",
+        _ if is_transient => "check that its server runs, and takes writes",
+        _ => "check that its disk has room, and can be written to",
+    };
+    StoreError::Database(BackendFailure { message: format!("the store failed ({error}); {advice}"), is_transient })
 }
 
 impl DriverError {

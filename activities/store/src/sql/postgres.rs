@@ -10,11 +10,11 @@ use sqlx::{
 };
 
 use super::{
-    Cell, DecodeError, DriverError, LockScope, MIGRATIONS, QueryResult, Statement,
+    Cell, DecodeError, DriverError, LockScope, MIGRATIONS, QueryResult, Statement, database_error,
     postgres_pool::{Connection, Pool, Server},
     row::Value,
 };
-use crate::{Error, Result, error::database_error};
+use crate::{Error, Result};
 
 pub(super) const LOCK_TREE: &str =
     "SELECT 1 FROM runs WHERE id = (SELECT root_id FROM runs WHERE id = $1) FOR NO KEY UPDATE";

@@ -24,8 +24,8 @@ use rusqlite_migration::{
 };
 use tokio::sync::{OwnedMutexGuard, mpsc};
 
-use super::{Cell, DecodeError, DriverError, MIGRATIONS, QueryResult, Statement, row::Value};
-use crate::{Error, error::database_error};
+use super::{Cell, DecodeError, DriverError, MIGRATIONS, QueryResult, Statement, database_error, row::Value};
+use crate::Error;
 
 pub(super) const TEXT_COLUMNS: &str = "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table' AND c.type = 'TEXT'";
 

@@ -1,8 +1,8 @@
 //! Formats a change set.
 
 use abide_proto::{
-    review::{ChangeSet, Review, ShownChange},
-    wording::{change_notes, count, diff_rows, file_name as name, verb},
+    review::{ChangeSet, Review, ShownChange, verb},
+    wording::{change_notes, count, diff_rows, file_name as name},
 };
 use anstyle::{AnsiColor, Style};
 

@@ -22,7 +22,8 @@ use rustix::{
     thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities},
 };
 
-use super::{Confinement, HELPER, mounts, namespaces};
+use super::{Confinement, HELPER, mounts};
+use crate::namespaces;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 

@@ -6,8 +6,6 @@ mod linux;
 mod mount_table;
 #[cfg(target_os = "linux")]
 mod mounts;
-#[cfg(target_os = "linux")]
-mod namespaces;
 mod rules;
 mod seatbelt;
 mod toolchains;
@@ -16,8 +14,6 @@ use std::path::{Path, PathBuf};
 
 #[cfg(target_os = "linux")]
 pub use linux::main;
-#[cfg(target_os = "linux")]
-pub(crate) use namespaces::{create_network_namespace, gain_privileges};
 pub use rules::{Confinement, Link, Network, PathError};
 use tokio::process::Command;
 pub use toolchains::TOOLCHAIN_VARIABLES;

@@ -45,12 +45,12 @@ fn answer(value: &impl Serialize) -> io::Result<()> {
 /// Returns the proxy's port.
 fn set_up(proxy: &Arc<Proxy>, loopback_rules: &[HostRule]) -> io::Result<Option<u16>> {
     #[cfg(target_os = "linux")]
-    crate::confine::gain_privileges()?;
+    crate::namespaces::gain_privileges()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outside = runtime.handle().clone();
     std::thread::Builder::new().spawn(move || runtime.block_on(std::future::pending::<()>()))?;
     #[cfg(target_os = "linux")]
-    crate::confine::create_network_namespace()?;
+    crate::namespaces::create_network_namespace()?;
 
     // Elsewhere a command is on the machine's loopback, and is allowed these ports directly.
     if cfg!(target_os = "linux") {

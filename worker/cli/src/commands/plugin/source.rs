@@ -28,7 +28,7 @@ pub fn fetch(source: &str, marketplace_source: Option<&str>) -> Result<(Vec<u8>,
     let Some(marketplace_source) = marketplace_source else {
         return Ok((zip_of(open(source, &first)?)?, None));
     };
-    let list = marketplace::FILES
+    let list = abide_plugin::MARKETPLACE_FILES
         .iter()
         .find_map(|file| marketplace_source.strip_suffix(file))
         .map_or(marketplace_source, |top| if top.is_empty() { "." } else { top });

@@ -36,7 +36,7 @@ pub(crate) fn create_network_namespace() -> io::Result<()> {
 }
 
 /// Enters the network of another process, and the user namespace that owns it.
-pub(super) fn join_network_of(process_id: &str) -> io::Result<()> {
+pub(crate) fn join_network_of(process_id: &str) -> io::Result<()> {
     let user_namespace = format!("/proc/{process_id}/ns/user");
     let network_namespace = File::open(format!("/proc/{process_id}/ns/net"))?;
     if fs::read_link(&user_namespace)? != fs::read_link("/proc/self/ns/user")? {
@@ -46,7 +46,7 @@ pub(super) fn join_network_of(process_id: &str) -> io::Result<()> {
 }
 
 /// The next child of this process is the first of the new namespace for processes.
-pub(super) fn create_command_namespaces() -> io::Result<()> {
+pub(crate) fn create_command_namespaces() -> io::Result<()> {
     unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWIPC)?;
     if !geteuid().is_root() {
         // That child has to mount, and would lose the right to when it is executed.
