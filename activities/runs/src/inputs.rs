@@ -202,17 +202,6 @@ impl Runs {
     }
 }
 
-/// A fork never rewinds the user's own folder. It works on a copy, which lacks the attachments as it lacks all that is ignored.
-pub(crate) fn inputs_of_fork(mut inputs: RunInputs) -> RunInputs {
-    if inputs.folders().next().is_none() {
-        inputs.attachments.clear();
-    }
-    for entry in inputs.entries.iter_mut().flatten().filter(|entry| matches!(entry.origin, EntrySource::Folder(_))) {
-        entry.origin = EntrySource::Copy;
-    }
-    inputs
-}
-
 fn check_attachments(files: &[Attachment]) -> Result<Vec<Artifact>> {
     if files.len() > MAX_ATTACHMENTS
         || files.iter().map(|file| file.content.len()).sum::<usize>() > MAX_ATTACHMENT_BYTES

@@ -7,13 +7,16 @@
 
 mod answer;
 mod apply;
+mod carry_over;
 mod changes;
 mod channel_message;
 mod children;
+mod control;
 mod decide;
 mod decide_files;
 mod documents;
 mod error;
+mod fork;
 mod inputs;
 mod limits;
 mod prepare;
@@ -23,7 +26,6 @@ mod schedule;
 mod send_event;
 mod start;
 mod start_from_temporal;
-mod steer;
 mod variables;
 
 use abide_documents::{Notify, variables::Providers};
@@ -35,6 +37,7 @@ pub use crate::{
     answer::Reply,
     apply::{ApplyOutcome, DocumentBatch},
     children::{ParentRun, WorkflowCall, available_sub_agents},
+    control::RunCommand,
     decide::DecisionRequest,
     decide_files::{FileReview, ReviewedFile},
     error::{Error, Result},

@@ -10,7 +10,7 @@ use abide_proto::{
     tool::model_facing_name,
 };
 
-use crate::{Error, Result, Runs, start::require_top_level_agent};
+use crate::{Error, Result, Runs, carry_over::require_top_level_agent};
 
 impl Runs {
     pub async fn record(&self, run: RunId) -> Result<Recording> {

@@ -1,16 +1,17 @@
 //! Starts the run that a person asks for: in a new session, in one that goes on, or as a fork.
 
-use abide_documents::{Kind, run_inputs::RunInputs};
+use abide_documents::Kind;
 use abide_proto::{
     id::{Digest, RunId, SessionId},
     message::{Part, Role, clip, text_of},
     placeholders::Values,
 };
-use abide_rules::{plan::RunSpec, value_origins::ValueOrigins};
 use abide_store::{Fork, NewRun};
 use serde_json::Value;
 
-use crate::{Error, GivenValues, RequestedInputs, Result, Runs, inputs::inputs_of_fork, prepare::RunOptions};
+use crate::{
+    Error, GivenValues, RequestedInputs, Result, Runs, carry_over::CarriedOver, fork::make_fork, prepare::RunOptions,
+};
 
 const MAX_CONTEXT_CHARS: usize = 12_000;
 
@@ -44,14 +45,6 @@ pub enum Conversation {
     Forked(Fork),
 }
 
-/// What a run takes over from the earlier runs of its conversation.
-#[derive(Default)]
-struct CarriedOver {
-    inputs: RunInputs,
-    model: Option<String>,
-    value_origins: Option<ValueOrigins>,
-}
-
 impl Runs {
     pub async fn start(&self, request: StartRequest) -> Result<RunId> {
         let org = request.org.as_str();
@@ -69,10 +62,9 @@ impl Runs {
         };
         let resource = self.find_runnable(org, kind, &request.name).await?;
         let is_workflow = resource.document.kind() == Kind::Workflow;
-        let has_message = request.message.is_some();
-        let input = request
-            .message
-            .map(|text| if is_workflow && let Ok(json) = text.parse::<Value>() { json } else { Value::String(text) });
+        let input = request.message.as_ref().map(|text| {
+            if is_workflow && let Ok(json) = text.parse::<Value>() { json } else { Value::String(text.clone()) }
+        });
         let options = RunOptions {
             by: request.by,
             input,
@@ -97,13 +89,7 @@ impl Runs {
         match request.conversation {
             Conversation::New { .. } => {}
             Conversation::Continued(session) => run.session = Some(session),
-            Conversation::Forked(fork) => {
-                run.fork = Some(fork);
-                // Without a message, a fork goes on from where it was cut.
-                if !has_message {
-                    run.message.clear();
-                }
-            }
+            Conversation::Forked(fork) => make_fork(&mut run, fork, request.message.as_deref()),
         }
         let context = match &request.context_from {
             Some(prefix) => Some(self.context_from(org, prefix).await?),
@@ -118,22 +104,6 @@ impl Runs {
             ..run
         };
         Ok(self.store.create_run(run).await?)
-    }
-
-    async fn carry_over_from_session(&self, session: SessionId) -> Result<CarriedOver> {
-        let last = self.store.latest_run_spec(session).await?;
-        require_top_level_agent(&last, "continued")?;
-        let origins = self.store.session_value_origins(session, None, &last).await?;
-        let inputs = RunInputs { attachments: Vec::new(), ..last.inputs };
-        Ok(CarriedOver { inputs, model: None, value_origins: Some(origins) })
-    }
-
-    async fn carry_over_to_fork(&self, forked: RunId) -> Result<CarriedOver> {
-        let source = self.store.run_spec(forked).await?;
-        require_top_level_agent(&source, "forked")?;
-        let session = self.store.run(forked).await?.session;
-        let origins = self.store.session_value_origins(session, Some(forked), &source).await?;
-        Ok(CarriedOver { inputs: inputs_of_fork(source.inputs), model: source.model, value_origins: Some(origins) })
     }
 
     /// Returns what was said in a session, without its tool calls.
@@ -152,16 +122,4 @@ impl Runs {
         }
         Ok(clip(context.trim().replace("</earlier_session>", ""), MAX_CONTEXT_CHARS))
     }
-}
-
-/// `done` completes "the run cannot be …".
-pub(crate) fn require_top_level_agent(run_spec: &RunSpec, done: &str) -> Result<()> {
-    let whose = if run_spec.workflow.is_some() {
-        "a workflow"
-    } else if run_spec.depth > 0 {
-        "a sub-agent"
-    } else {
-        return Ok(());
-    };
-    Err(Error::refused(format!("the run of {whose} cannot be {done}; only an agent's own can")))
 }

@@ -2,6 +2,7 @@
 
 use abide_api::{ControlRunRequest, GetHistoryRequest, GetHistoryResponse, ListRunsRequest, Run};
 use abide_proto::{id::RunId, run::RunState};
+use abide_runs::RunCommand;
 use abide_store::RunFilter;
 use futures::{StreamExt, stream::BoxStream};
 use tonic::Status;
@@ -33,26 +34,12 @@ impl Api {
         &self,
         ControlRunRequest { org, run, command, message }: ControlRunRequest,
     ) -> Result<RunId> {
-        let store = &self.store;
-        let by = &self.bearer.name;
-        let run = store.find_run(&org, &run).await?;
-        match command.as_str() {
-            "pause" => store.pause(run, by).await?,
-            "resume" => store.resume(run, by).await?,
-            "cancel" => store.cancel(run, by).await?,
-            "terminate" => store.terminate(run, by).await?,
-            "steer" => {
-                abide_runs::check_message(&message)?;
-                let caller = self.runs.caller_of_live_run(run).await?;
-                self.require_identity(&caller, "steering a run that acts for somebody else")?;
-                self.runs.steer(run, &message, by).await?;
-            }
-            _ => {
-                return Err(
-                    Status::invalid_argument("the command must be pause, resume, steer, cancel or terminate").into()
-                );
-            }
+        let run = self.store.find_run(&org, &run).await?;
+        let parsed = RunCommand::parse(&command, message)?;
+        if let Some(caller) = self.runs.identity_used_by(run, &parsed).await? {
+            self.require_identity(&caller, "steering a run that acts for somebody else")?;
         }
+        self.runs.control(run, parsed, &self.bearer.name).await?;
         self.bearer.set_audit_subject(format!("{command} {run}"));
         Ok(run)
     }
