@@ -3,6 +3,7 @@
 use abide_dispatch::Ticket;
 use abide_dsl::problem::ProblemType;
 use abide_proto::channel::SendOutcome;
+use abide_rules::task_writes::WorkflowRequest;
 use abide_tools::channels::sending::Message;
 use serde_json::Value;
 
@@ -15,7 +16,7 @@ use crate::dsl::{Task, TaskResult};
 impl Task<'_> {
     pub(super) async fn channel(&self, with: &Value) -> TaskResult<CallResult> {
         let message = Message::prepare(&self.services.tool_context(self.context), with).await?;
-        Ok(match (self.send("channel", with.clone(), false, &message).await?, &message) {
+        Ok(match (self.send(WorkflowRequest::Channel.tool_name(), with.clone(), false, &message).await?, &message) {
             // No answer came, and a person has confirmed that it was sent.
             (CallResult::Done(Value::Null), Ok(message)) => {
                 CallResult::Done(message.answer(SendOutcome::Accepted, None))

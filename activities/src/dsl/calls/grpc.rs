@@ -6,6 +6,7 @@ use abide_dispatch::Ticket;
 use abide_dsl::problem::{Problem, ProblemType};
 use abide_egress::Guard;
 use abide_proto::failure::root_cause;
+use abide_rules::task_writes::WorkflowRequest;
 use prost::Message;
 use prost_reflect::{DynamicMessage, MessageDescriptor, MethodDescriptor, SerializeOptions};
 use protox::file::{ChainFileResolver, File, FileResolver, GoogleFileResolver, IncludeFileResolver};
@@ -64,7 +65,7 @@ impl Task<'_> {
             message,
             authorization: self.authorization(&real["authentication"]).await?,
         };
-        self.send("grpc", logged, false, &grpc).await
+        self.send(WorkflowRequest::Grpc.tool_name(), logged, false, &grpc).await
     }
 }
 

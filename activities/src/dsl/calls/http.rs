@@ -6,6 +6,7 @@ use abide_dispatch::Ticket;
 use abide_dsl::problem::{Problem, ProblemType};
 use abide_egress::{Guard, HttpClient, HttpError, IdleConnections};
 use abide_proto::failure::root_cause;
+use abide_rules::task_writes::WorkflowRequest;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use reqwest::{Method, Response, header::CONTENT_TYPE};
 use serde_json::{Value, json};
@@ -80,7 +81,7 @@ impl Task<'_> {
         let logged = json!({"method": method.as_str(), "uri": uri, "body": shown["body"]});
         let http =
             Http { request, described, output: plain(&real["output"]), takes_redirects: real["redirect"] == true };
-        self.send("http", logged, matches!(method, Method::GET | Method::HEAD), &http).await
+        self.send(WorkflowRequest::Http.tool_name(), logged, matches!(method, Method::GET | Method::HEAD), &http).await
     }
 
     /// `{name}` stands for that field of the task's input, and cannot reach beyond its place in the address.

@@ -2,6 +2,7 @@
 
 use abide_contract::TaskStep;
 use abide_proto::id::{CallId, Digest, RunId};
+use abide_rules::task_writes::{is_earlier_attempt, is_external_write};
 use sqlx::types::Text;
 
 use super::TaskRow;
@@ -27,12 +28,15 @@ const MARK_FAILED_TRY: &str = "
     UPDATE tasks SET failed_try = CASE WHEN $4 THEN $3 ELSE NULLIF(failed_try, $3) END
     WHERE run_id = $1 AND id IN (SELECT id FROM around)";
 
-/// Continues a query that has the table `children`. Commands and edits do not count, since a retry runs them again.
-const FIRST_WRITE_OF_CHILDREN: &str = "
-    SELECT c.run_id, c.step, c.ordinal FROM children i CROSS JOIN ancestors a CROSS JOIN calls c
-    WHERE a.ancestor_id = i.child_id AND c.run_id = a.run_id AND c.outcome = 'ok' AND NOT c.repeatable
-      AND (c.server <> '' OR c.tool IN ('http', 'grpc', 'channel', 'send_channel_message'))
-    ORDER BY c.run_id, c.step, c.ordinal LIMIT 1";
+/// Continues a query that has the table `children`. It returns only each tool's first successful call, however many there are.
+const SUCCESSFUL_CALLS_OF_CHILDREN: &str = "
+    SELECT run_id, step, ordinal, server, tool, repeatable FROM (
+        SELECT c.run_id, c.step, c.ordinal, c.server, c.tool, c.repeatable,
+               ROW_NUMBER() OVER (PARTITION BY c.server, c.tool, c.repeatable ORDER BY c.run_id, c.step, c.ordinal) AS nth
+        FROM children i CROSS JOIN ancestors a CROSS JOIN calls c
+        WHERE a.ancestor_id = i.child_id AND c.run_id = a.run_id AND c.outcome = 'ok'
+    ) AS numbered
+    WHERE nth = 1 ORDER BY run_id, step, ordinal";
 
 /// The child runs of an attempt whose output the next attempt cannot take over.
 const UNFINISHED_CHILDREN: &str = "
@@ -43,7 +47,16 @@ const UNFINISHED_CHILDREN: &str = "
         FROM inside i CROSS JOIN tasks t WHERE t.run_id = i.run_id AND t.parent_id = i.id
     ), children AS (SELECT child_id FROM inside WHERE write_key IS NULL)";
 
-type CallRow = (Text<RunId>, i64, i64);
+type CallRow = (Text<RunId>, i64, i64, String, String, bool);
+
+fn first_external_write(calls: Vec<CallRow>) -> Option<CallId> {
+    for (Text(run), step, index, server, tool, is_repeatable) in calls {
+        if is_external_write(&server, &tool, is_repeatable) {
+            return Some(CallId { run, step: step as u32, index: index as u32 });
+        }
+    }
+    None
+}
 
 impl Store {
     /// Counts how often the task's lane has been at its node before, because a `then` led back. A visit in which a
@@ -55,24 +68,24 @@ impl Store {
         let select = sql::query_as(select).bind(Text(run)).bind(task.parent_id).bind(task.parent_round);
         let groups: Vec<(Option<i64>, i64)> =
             select.bind(task.lane).bind(task.ordinal).bind(task.node).fetch_all(&self.db.read).await?;
-        let passes = groups.iter().filter(|(failed_try, _)| failed_try.is_none_or(|node| !reentered.contains(&node)));
+        let passes = groups.iter().filter(|(failed_try, _)| !is_earlier_attempt(*failed_try, reentered));
         Ok(passes.map(|(_, count)| count).sum())
     }
 
     /// Whether a write has succeeded in the task's child run or in that run's descendants.
     pub async fn child_has_written(&self, step: &TaskStep) -> Result<bool> {
         let select = sql::query_as("WITH children AS (SELECT child_id FROM tasks WHERE run_id = $1 AND id = $2)");
-        let select = select.push(FIRST_WRITE_OF_CHILDREN).bind(Text(step.run)).bind(Text(step.task));
-        let write: Option<CallRow> = select.fetch_optional(&self.db.read).await?;
-        Ok(write.is_some())
+        let select = select.push(SUCCESSFUL_CALLS_OF_CHILDREN).bind(Text(step.run)).bind(Text(step.task));
+        let calls: Vec<CallRow> = select.fetch_all(&self.db.read).await?;
+        Ok(first_external_write(calls).is_some())
     }
 
     /// Returns a write that has succeeded in an unfinished child run of the attempt whose end this step reports.
     pub async fn write_of_unfinished_child(&self, step: &TaskStep) -> Result<Option<CallId>> {
-        let select = sql::query_as(UNFINISHED_CHILDREN).push(FIRST_WRITE_OF_CHILDREN);
+        let select = sql::query_as(UNFINISHED_CHILDREN).push(SUCCESSFUL_CALLS_OF_CHILDREN);
         let select = select.bind(Text(step.run)).bind(Text(step.task)).bind(i64::from(step.round) - 1);
-        let write: Option<CallRow> = select.fetch_optional(&self.db.read).await?;
-        Ok(write.map(|(Text(run), step, index)| CallId { run, step: step as u32, index: index as u32 }))
+        let calls: Vec<CallRow> = select.fetch_all(&self.db.read).await?;
+        Ok(first_external_write(calls))
     }
 
     /// Returns the record of a task that has the result of a write with this key. A read is not found.

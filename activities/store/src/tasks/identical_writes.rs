@@ -6,13 +6,14 @@ use abide_proto::{
     id::{CallId, Digest, RunId},
     run::CallOutcome,
 };
-use abide_rules::{ledger::State, tasks::identical_write_status};
+use abide_rules::{ledger::State, task_writes::IdenticalWrite, tasks::TaskState};
 use sqlx::types::Text;
 
 use crate::{Result, Store, sql, transaction::Tx};
 
+/// Leaves out the tasks that got a result or an error as their answer, since a loop can have any number of those.
 const IDENTICAL_WRITES: &str = "
-    SELECT t.run_id, t.step, t.state = 'cancelled' OR (t.state = 'open' AND r.stopping), o.state, o.happened, c.outcome
+    SELECT t.run_id, t.step, t.state, r.stopping, o.state, o.happened, c.outcome
     FROM tasks t CROSS JOIN runs r CROSS JOIN calls c CROSS JOIN operations o
     WHERE t.request_key = $2 AND t.state <> 'completed'
       AND r.id = t.run_id AND r.root_id = (SELECT root_id FROM runs WHERE id = $1)
@@ -39,14 +40,13 @@ const ALLOW_REPEATS: &str = "
 impl Store {
     /// Returns a write in the run's tree that has this request key and must not be repeated.
     pub async fn identical_write(&self, run: RunId, key: &Digest) -> Result<Option<UnconfirmedWrite>> {
-        type Row = (Text<RunId>, i64, bool, Text<State>, Option<bool>, Option<Text<CallOutcome>>);
+        type Row = (Text<RunId>, i64, Text<TaskState>, bool, Text<State>, Option<bool>, Option<Text<CallOutcome>>);
         let select = sql::query_as(IDENTICAL_WRITES).bind(Text(run)).bind(Text(key));
         let rows: Vec<Row> = select.fetch_all(&self.db.read).await?;
-        for (Text(run), step, is_abandoned, Text(state), happened, outcome) in rows {
-            if !is_abandoned && state != State::Unknown {
-                continue;
-            }
-            if let Some(status) = identical_write_status(state, happened, outcome.map(|outcome| outcome.0)) {
+        for (Text(run), step, Text(task_state), is_run_stopping, Text(ledger_state), happened, outcome) in rows {
+            let outcome = outcome.map(|outcome| outcome.0);
+            let write = IdenticalWrite { task_state, is_run_stopping, ledger_state, happened, outcome };
+            if let Some(status) = write.reason_not_to_repeat() {
                 return Ok(Some(UnconfirmedWrite { call: CallId { run, step: step as u32, index: 0 }, status }));
             }
         }
