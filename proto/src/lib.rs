@@ -31,6 +31,8 @@ pub mod question;
 pub mod review;
 pub mod run;
 pub mod store_error;
+#[cfg(test)]
+mod stored_json_tests;
 pub mod tool;
 pub mod wording;
 pub mod workspace;

@@ -14,6 +14,8 @@ mod lifecycle;
 mod listen;
 mod record;
 mod stop;
+#[cfg(test)]
+mod stored_json_tests;
 mod values;
 
 use std::{collections::BTreeMap, sync::Arc};
