@@ -63,8 +63,10 @@ async fn main() {
     let mut warnings = BTreeMap::<String, u32>::new();
     for top in std::env::args().skip(1).filter(|arg| !arg.starts_with('-')) {
         let read = |path: &str| fs::read(Path::new(&top).join(path)).ok();
-        let lists =
-            marketplace::FILES.into_iter().filter_map(read).map(|list| serde_json::from_slice::<Value>(&list).unwrap());
+        let lists = abide_plugin::MARKETPLACE_FILES
+            .into_iter()
+            .filter_map(read)
+            .map(|list| serde_json::from_slice::<Value>(&list).unwrap());
         let names: BTreeSet<_> = lists
             .flat_map(|list| list["plugins"].as_array().unwrap().clone())
             .map(|entry| entry["name"].as_str().unwrap().to_owned())

@@ -20,11 +20,15 @@ pub mod resources;
 pub mod retention;
 pub mod sandboxes;
 pub mod senders;
+#[cfg(test)]
+mod stored_json_tests;
+pub mod task_writes;
 pub mod tasks;
 pub mod tokens;
 pub mod tool_kind;
 pub mod tool_rules;
 pub mod tool_selection;
 pub mod unconfined;
+pub mod unused_decisions;
 pub mod value_origins;
 pub mod workspaces;

@@ -5,7 +5,7 @@
 //! timeout wait.
 
 use crate::ledger::State;
-use abide_dsl::doubtful_write::WriteStatus;
+use abide_dsl::unconfirmed_write::WriteStatus;
 use abide_proto::history::Lanes;
 use abide_proto::history::UnixMillis;
 use abide_proto::run::CallOutcome;
@@ -81,7 +81,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_write_is_doubtful_unless_it_is_known_to_have_had_no_effect() {
+    fn a_write_is_unconfirmed_unless_it_is_known_to_have_had_no_effect() {
         for (state, happened, outcome, expected) in [
             (State::Sending, None, None, Some(WriteStatus::InFlight)),
             (State::Completed, None, None, Some(WriteStatus::InFlight)),
