@@ -26,10 +26,13 @@ pub mod names;
 pub mod operation;
 pub mod peer_error;
 pub mod placeholders;
+mod plain_text;
 pub mod question;
 pub mod review;
 pub mod run;
 pub mod store_error;
+#[cfg(test)]
+mod stored_json_tests;
 pub mod tool;
 pub mod wording;
 pub mod workspace;
