@@ -9,7 +9,7 @@ use axum::{
 use maud::html;
 use tonic::{Code, Status};
 
-use crate::{components, document, sign_in};
+use crate::{components, document, sign_in_form::sign_in_form};
 
 pub type Result<T, E = ConsoleError> = std::result::Result<T, E>;
 
@@ -40,7 +40,7 @@ pub async fn replace_rejection(response: Response) -> Response {
 impl IntoResponse for ConsoleError {
     fn into_response(self) -> Response {
         let (status, title) = match self.0.code() {
-            Code::Unauthenticated => return sign_in::form(None),
+            Code::Unauthenticated => return sign_in_form(None),
             Code::NotFound => (StatusCode::NOT_FOUND, "Not found"),
             Code::PermissionDenied => (StatusCode::FORBIDDEN, "Not allowed"),
             Code::InvalidArgument => (StatusCode::BAD_REQUEST, "That cannot be done"),

@@ -18,6 +18,7 @@ mod run;
 mod runs;
 mod servers;
 mod sign_in;
+mod sign_in_form;
 mod stream;
 mod timeline;
 mod user;
@@ -30,11 +31,10 @@ use axum::{
     routing::{get, post},
     serve::ListenerExt,
 };
+use error::{ConsoleError, Result};
 pub use sign_in::sign_in_link;
 use tokio::net::TcpListener;
 use tonic::{Status, service::Routes};
-
-use error::{ConsoleError, Result};
 
 /// Edited arguments may have 4 MiB, and a form writes a byte as up to three.
 const MAX_FORM_BYTES: usize = 13 << 20;
