@@ -22,7 +22,7 @@ const STORE_RETRY: Duration = Duration::from_secs(2);
 
 /// The record that keeps the message of a failure.
 #[derive(Clone, Copy)]
-pub(crate) enum Owner {
+pub(crate) enum FailureOwner {
     Run(RunId),
     Connect(ConnectId),
     Schedule(Uuid),
@@ -43,11 +43,11 @@ impl Activities {
         async move { self.0.calls.spawn(abide_telemetry::with_current_span(work)).await.unwrap_or_else(panicked) }
     }
 
-    async fn span(&self, ctx: &ActivityContext, owner: Owner) -> Result<Span> {
+    async fn span(&self, ctx: &ActivityContext, owner: FailureOwner) -> Result<Span> {
         let name = &ctx.info().activity_type;
         let span = match owner {
             _ if !abide_telemetry::is_tracing() => return Ok(Span::default()),
-            Owner::Run(run) => self
+            FailureOwner::Run(run) => self
                 .0
                 .store
                 .trace_ancestry(run)
@@ -64,7 +64,7 @@ impl Activities {
     pub(crate) fn attempt<'a, T: Send + 'a>(
         &'a self,
         ctx: &'a ActivityContext,
-        owner: Owner,
+        owner: FailureOwner,
         work: impl Future<Output = Result<T>> + Send + 'a,
     ) -> impl Future<Output = Result<ActivityOutcome<T>, ActivityError>> + 'a {
         // The future is boxed because it is large, and each future around it would hold a copy.
@@ -74,7 +74,7 @@ impl Activities {
     async fn supervise<T>(
         &self,
         ctx: &ActivityContext,
-        owner: Owner,
+        owner: FailureOwner,
         work: BoxFuture<'_, Result<T>>,
     ) -> Result<ActivityOutcome<T>, ActivityError> {
         self.0.attempts.add_permits(1);
@@ -84,7 +84,7 @@ impl Activities {
             let mut logged = restored_store::logged_in_earlier_attempt(ctx);
             loop {
                 tokio::time::sleep(HEARTBEAT_EVERY).await;
-                if let Owner::Run(run) = owner
+                if let FailureOwner::Run(run) = owner
                     && let Ok(Ok(events)) = tokio::time::timeout(HEARTBEAT_EVERY, self.0.store.event_count(run)).await
                 {
                     logged = logged.max(events);
@@ -94,15 +94,15 @@ impl Activities {
         };
         let work = async {
             let span = self.span(ctx, owner).await?;
-            match span.over(work).await {
+            match span.instrument(work).await {
                 Err(Interruption::Failed(failure)) => {
                     span.fail(failure.code.to_string());
                     match owner {
-                        Owner::Run(run) => self.0.store.note_failure(run, &failure).await?,
-                        Owner::Connect(id) => self.0.store.note_connect_failure(id, &failure).await?,
-                        Owner::Push(id) => self.0.store.settle_push(id, &Err(failure.message.clone())).await?,
-                        Owner::Caller => {}
-                        Owner::Schedule(id) => {
+                        FailureOwner::Run(run) => self.0.store.note_failure(run, &failure).await?,
+                        FailureOwner::Connect(id) => self.0.store.note_connect_failure(id, &failure).await?,
+                        FailureOwner::Push(id) => self.0.store.settle_push(id, &Err(failure.message.clone())).await?,
+                        FailureOwner::Caller => {}
+                        FailureOwner::Schedule(id) => {
                             self.0.store.note_schedule_error(&id.to_string(), Some(&failure.message)).await?
                         }
                     }

@@ -18,7 +18,7 @@ use temporalio_sdk::activities::{ActivityContext, ActivityError};
 use uuid::Uuid;
 
 use crate::{
-    Activities, Interruption, Owner, discovery, dsl, file_review, llm_call,
+    Activities, FailureOwner, Interruption, discovery, dsl, file_review, llm_call,
     llm_call::models,
     plugin_push,
     restored_store::{before_model_call, before_task, before_tool_call, require_progress},
@@ -36,7 +36,7 @@ impl Activities {
     ) -> Result<ActivityOutcome<Readiness<RunLimits>>, ActivityError> {
         // The run's history has just begun.
         self.0.checked_runs.insert(run);
-        self.attempt(&ctx, Owner::Run(run), set_up::run(&self.0, run)).await
+        self.attempt(&ctx, FailureOwner::Run(run), set_up::run(&self.0, run)).await
     }
 
     #[activity(definition = abide_contract::CallModel)]
@@ -50,7 +50,7 @@ impl Activities {
             require_progress(&self.0, &ctx, step.id.run, before_model_call(step)).await?;
             llm_call::run(&self.0, step, attempt).await
         };
-        self.attempt(&ctx, Owner::Run(step.id.run), work).await
+        self.attempt(&ctx, FailureOwner::Run(step.id.run), work).await
     }
 
     #[activity(definition = abide_contract::CallTool)]
@@ -65,7 +65,7 @@ impl Activities {
             require_progress(&self.0, &ctx, call.run, before_tool_call(call)).await?;
             self.detached(async move { tool_call::run(&services, call, is_local).await }).await
         };
-        self.attempt(&ctx, Owner::Run(call.run), work).await
+        self.attempt(&ctx, FailureOwner::Run(call.run), work).await
     }
 
     #[activity(definition = abide_contract::Review)]
@@ -79,7 +79,7 @@ impl Activities {
             require_progress(&self.0, &ctx, run, Vec::new()).await?;
             self.detached(async move { file_review::run(&services, run).await }).await
         };
-        self.attempt(&ctx, Owner::Run(run), work).await
+        self.attempt(&ctx, FailureOwner::Run(run), work).await
     }
 
     #[activity(definition = abide_contract::RunTask)]
@@ -94,7 +94,7 @@ impl Activities {
             require_progress(&self.0, &ctx, step.run, before_task(step)).await?;
             self.detached(async move { dsl::run(&services, step, attempt).await }).await
         };
-        self.attempt(&ctx, Owner::Run(step.run), work).await
+        self.attempt(&ctx, FailureOwner::Run(step.run), work).await
     }
 
     #[activity(definition = abide_contract::PropagateApprovals)]
@@ -103,8 +103,10 @@ impl Activities {
         ctx: ActivityContext,
         input: (RunId, ChildWaits),
     ) -> Result<ActivityOutcome<()>, ActivityError> {
-        self.attempt(&ctx, Owner::Run(input.0), async { Ok(self.0.store.propagate(input.0, false, input.1).await?) })
-            .await
+        self.attempt(&ctx, FailureOwner::Run(input.0), async {
+            Ok(self.0.store.propagate(input.0, false, input.1).await?)
+        })
+        .await
     }
 
     #[activity(definition = abide_contract::PropagateReviews)]
@@ -113,8 +115,10 @@ impl Activities {
         ctx: ActivityContext,
         input: (RunId, ChildWaits),
     ) -> Result<ActivityOutcome<()>, ActivityError> {
-        self.attempt(&ctx, Owner::Run(input.0), async { Ok(self.0.store.propagate(input.0, true, input.1).await?) })
-            .await
+        self.attempt(&ctx, FailureOwner::Run(input.0), async {
+            Ok(self.0.store.propagate(input.0, true, input.1).await?)
+        })
+        .await
     }
 
     #[activity(definition = abide_contract::StartScheduled)]
@@ -125,7 +129,7 @@ impl Activities {
     ) -> Result<ActivityOutcome<()>, ActivityError> {
         // Temporal puts the time into the workflow's id.
         let occasion = ctx.info().workflow_id.clone().unwrap_or_default();
-        self.attempt(&ctx, Owner::Schedule(resource), schedule::on_schedule(&self.0, resource, occasion)).await
+        self.attempt(&ctx, FailureOwner::Schedule(resource), schedule::on_schedule(&self.0, resource, occasion)).await
     }
 
     #[activity(definition = abide_contract::SendDelivery)]
@@ -141,7 +145,7 @@ impl Activities {
                 DeliveryProgress::DueIn(after) => Err(Interruption::Retry { label: "NOT_YET", after }),
             }
         };
-        self.attempt(&ctx, Owner::Caller, self.detached(send)).await
+        self.attempt(&ctx, FailureOwner::Caller, self.detached(send)).await
     }
 
     #[activity(definition = abide_contract::StartCallerRun)]
@@ -151,7 +155,7 @@ impl Activities {
         input: (Value, String),
     ) -> Result<ActivityOutcome<Result<RunId, String>>, ActivityError> {
         let workflow = ctx.info().workflow_id.clone().unwrap_or_default();
-        self.attempt(&ctx, Owner::Caller, caller_workflow::start(&self.0, input.0, workflow, input.1)).await
+        self.attempt(&ctx, FailureOwner::Caller, caller_workflow::start(&self.0, input.0, workflow, input.1)).await
     }
 
     #[activity(definition = abide_contract::CancelCallerRun)]
@@ -160,7 +164,7 @@ impl Activities {
         ctx: ActivityContext,
         run: RunId,
     ) -> Result<ActivityOutcome<()>, ActivityError> {
-        self.attempt(&ctx, Owner::Run(run), caller_workflow::cancel(&self.0, run)).await
+        self.attempt(&ctx, FailureOwner::Run(run), caller_workflow::cancel(&self.0, run)).await
     }
 
     #[activity(definition = abide_contract::ReportCallerRun)]
@@ -169,7 +173,7 @@ impl Activities {
         ctx: ActivityContext,
         run: RunId,
     ) -> Result<ActivityOutcome<Option<Value>>, ActivityError> {
-        self.attempt(&ctx, Owner::Run(run), caller_workflow::report(&self.0, run)).await
+        self.attempt(&ctx, FailureOwner::Run(run), caller_workflow::report(&self.0, run)).await
     }
 
     #[activity(definition = abide_contract::Finish)]
@@ -196,7 +200,7 @@ impl Activities {
                 Err(interruption) => Err(interruption),
             }
         };
-        self.attempt(&ctx, Owner::Run(run), work).await
+        self.attempt(&ctx, FailureOwner::Run(run), work).await
     }
 
     #[activity(definition = abide_contract::PlanPush)]
@@ -205,7 +209,7 @@ impl Activities {
         ctx: ActivityContext,
         id: PushId,
     ) -> Result<ActivityOutcome<bool>, ActivityError> {
-        self.attempt(&ctx, Owner::Push(id), plugin_push::plan(&self.0.store, id)).await
+        self.attempt(&ctx, FailureOwner::Push(id), plugin_push::plan(&self.0.store, id)).await
     }
 
     #[activity(definition = abide_contract::StagePush)]
@@ -214,7 +218,7 @@ impl Activities {
         ctx: ActivityContext,
         id: PushId,
     ) -> Result<ActivityOutcome<()>, ActivityError> {
-        self.attempt(&ctx, Owner::Push(id), plugin_push::stage(&self.0.store, id)).await
+        self.attempt(&ctx, FailureOwner::Push(id), plugin_push::stage(&self.0.store, id)).await
     }
 
     #[activity(definition = abide_contract::InstallPush)]
@@ -223,7 +227,7 @@ impl Activities {
         ctx: ActivityContext,
         id: PushId,
     ) -> Result<ActivityOutcome<()>, ActivityError> {
-        self.attempt(&ctx, Owner::Push(id), plugin_push::install(&self.0.store, id)).await
+        self.attempt(&ctx, FailureOwner::Push(id), plugin_push::install(&self.0.store, id)).await
     }
 
     #[activity(definition = abide_contract::ClosePush)]
@@ -232,7 +236,7 @@ impl Activities {
         ctx: ActivityContext,
         id: PushId,
     ) -> Result<ActivityOutcome<()>, ActivityError> {
-        self.attempt(&ctx, Owner::Push(id), async { Ok(self.0.store.close_push(id).await?) }).await
+        self.attempt(&ctx, FailureOwner::Push(id), async { Ok(self.0.store.close_push(id).await?) }).await
     }
 
     #[activity(definition = abide_contract::Discover)]
@@ -241,7 +245,7 @@ impl Activities {
         ctx: ActivityContext,
         id: ConnectId,
     ) -> Result<ActivityOutcome<u32>, ActivityError> {
-        self.attempt(&ctx, Owner::Connect(id), discovery::discover(&self.0, id)).await
+        self.attempt(&ctx, FailureOwner::Connect(id), discovery::discover(&self.0, id)).await
     }
 
     #[activity(definition = abide_contract::Classify)]
@@ -251,7 +255,7 @@ impl Activities {
         input: (ConnectId, u32),
     ) -> Result<ActivityOutcome<()>, ActivityError> {
         let (id, batch) = input;
-        self.attempt(&ctx, Owner::Connect(id), discovery::classify(&self.0, id, batch, ctx.info().attempt)).await
+        self.attempt(&ctx, FailureOwner::Connect(id), discovery::classify(&self.0, id, batch, ctx.info().attempt)).await
     }
 
     #[activity(definition = abide_contract::FinishConnect)]
@@ -261,6 +265,6 @@ impl Activities {
         input: (ConnectId, Option<Code>),
     ) -> Result<ActivityOutcome<()>, ActivityError> {
         let (id, failure) = input;
-        self.attempt(&ctx, Owner::Connect(id), discovery::conclude(&self.0, id, failure.is_some())).await
+        self.attempt(&ctx, FailureOwner::Connect(id), discovery::conclude(&self.0, id, failure.is_some())).await
     }
 }

@@ -45,7 +45,7 @@ pub use crate::{
     services::Settings,
 };
 use crate::{
-    attempt::Owner,
+    attempt::FailureOwner,
     context::Contexts,
     hosting::Host,
     interruption::{Interruption, Result, unless_stopped},

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use abide_dispatch::{
-    Call, CallTarget, Capture, ConnectError, Delivery, DispatchStore, Hold, InputNeeded, LoginNeeded, LoginWait,
+    Call, CallTarget, Capture, ConnectError, Delivery, DispatchStore, InputNeeded, LoginNeeded, LoginWait, SendLease,
     Settlement, Ticket, ToolConnection, UnknownOutcome,
 };
 use abide_proto::{
@@ -109,7 +109,7 @@ impl DispatchStore for Access {
         unreachable!("this server wants no login")
     }
 
-    async fn capture(&self, call: CallId, capture: &Capture, _: HostEpoch) -> Result<Option<Hold>> {
+    async fn capture(&self, call: CallId, capture: &Capture, _: HostEpoch) -> Result<Option<SendLease>> {
         self.step(|world| {
             let holder = world.rng.u64(..).to_string();
             match () {
@@ -117,14 +117,14 @@ impl DispatchStore for Access {
                 () if world.stopping => Err(StoreError::Stopped),
                 () => Ok(world.apply_transition(call, Transition::Claim(&holder)).then(|| {
                     world.row(call).captured = Some(capture.clone());
-                    Hold { call, holder }
+                    SendLease { call, holder }
                 })),
             }
         })
         .await
     }
 
-    async fn may_send(&self, hold: &Hold) -> Result<bool> {
+    async fn may_send(&self, hold: &SendLease) -> Result<bool> {
         self.step(|world| {
             let (now, stopping) = (world.now, world.stopping);
             Ok(!stopping
@@ -137,7 +137,7 @@ impl DispatchStore for Access {
         .await
     }
 
-    async fn release(&self, hold: &Hold, settlement: &Settlement) -> Result<()> {
+    async fn release(&self, hold: &SendLease, settlement: &Settlement) -> Result<()> {
         self.step(|world| {
             match (world.apply_transition(hold.call, Transition::Release(&hold.holder, settlement.state())), settlement)
             {
@@ -166,7 +166,7 @@ impl DispatchStore for Access {
         .await
     }
 
-    fn keep_renewing(&self, hold: &Hold) -> impl Send {
+    fn keep_renewing(&self, hold: &SendLease) -> impl Send {
         self.now().renewals.insert(hold.holder.clone(), (hold.call, self.attempt));
         Renewal(self.clone(), hold.holder.clone())
     }

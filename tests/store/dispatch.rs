@@ -7,7 +7,7 @@ use std::sync::{
 
 use abide_contract::CallProgress;
 use abide_dispatch::{
-    CallContext, CallTarget, Capture, ConnectError, Delivery, DispatchOutcome, Hold, Settlement, Ticket,
+    CallContext, CallTarget, Capture, ConnectError, Delivery, DispatchOutcome, SendLease, Settlement, Ticket,
     ToolConnection, assess, dispatch,
 };
 use abide_proto::{
@@ -163,7 +163,7 @@ impl Fixture {
     }
 
     /// What an attempt has done that dies or hangs right after its capture.
-    async fn capture(&self) -> Option<Hold> {
+    async fn capture(&self) -> Option<SendLease> {
         let digest = || Digest::of_bytes(b"");
         self.store
             .capture(

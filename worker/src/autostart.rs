@@ -18,23 +18,23 @@ use tonic::transport::Endpoint;
 
 use crate::local::{
     daemon,
-    daemon::{Inheritance, StartingWorker},
+    daemon::{InheritedSettings, StartingWorker},
     home::Home,
 };
 
 /// The worker of a home, with what it inherits from this shell if it has to be started.
 pub struct Autostart {
     home: Home,
-    inheritance: Inheritance,
+    inheritance: InheritedSettings,
 }
 
 /// Gives the stack for the commands that only need some worker.
 pub fn from_env() -> Result<Arc<dyn LocalStack>> {
-    Ok(Arc::new(Autostart { home: Home::from_env()?, inheritance: Inheritance::NoProviders }))
+    Ok(Arc::new(Autostart { home: Home::from_env()?, inheritance: InheritedSettings::NoProviders }))
 }
 
 /// Gives an endpoint that starts this home's worker, whatever the environment says.
-pub fn endpoint(home: Home, inheritance: Inheritance) -> ApiEndpoint {
+pub fn endpoint(home: Home, inheritance: InheritedSettings) -> ApiEndpoint {
     ApiEndpoint::Local { stack: Arc::new(Autostart { home, inheritance }), autostart: true }
 }
 

@@ -90,7 +90,11 @@ pub(crate) async fn check<'a>(
 }
 
 /// Runs only the gate, for a call that sends nothing and is idempotent in the store. Returns None if the call may run.
-pub async fn admit(store: &impl DispatchStore, context: &CallContext<'_>, call: &Call) -> Result<Option<CallProgress>> {
+pub async fn pass_gate(
+    store: &impl DispatchStore,
+    context: &CallContext<'_>,
+    call: &Call,
+) -> Result<Option<CallProgress>> {
     Ok(match check(store, context, call).await? {
         GateOutcome::Permitted(_) => None,
         GateOutcome::Waiting(approval) => Some(CallProgress::Gated(approval.into())),

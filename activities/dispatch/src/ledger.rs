@@ -14,7 +14,7 @@ use abide_rules::hosting::HostEpoch;
 use serde_json::Value;
 
 use crate::{
-    Call, Capture, Delivery, DispatchStore, Hold, Settlement, ToolConnection, gate::Permit, telemetry::traced,
+    Call, Capture, Delivery, DispatchStore, SendLease, Settlement, ToolConnection, gate::Permit, telemetry::traced,
 };
 
 /// A person's answers, keyed by the names that the server gave its questions.
@@ -67,7 +67,7 @@ pub(crate) struct Captured<'a, S> {
     store: &'a S,
     call: &'a Call,
     arguments: Digest,
-    hold: Hold,
+    hold: SendLease,
 }
 
 pub(crate) async fn send_repeatable(

@@ -38,12 +38,12 @@ pub use arguments::check_arguments;
 pub use call::{Call, Continuation, InputNeeded, LoginNeeded, LoginWait, UnknownOutcome};
 pub use evaluator::{EvaluatedRules, Evaluation, Evaluator, evaluate_rules};
 use gate::GateOutcome;
-pub use gate::{admit, assess};
+pub use gate::{assess, pass_gate};
 use ledger::Attempt;
 pub use ledger::{Answers, Ticket, retry_store_write};
 pub use recovery::{Observation, observe};
 use serde_json::Value;
-pub use store::{Capture, DispatchStore, Hold, Settlement};
+pub use store::{Capture, DispatchStore, SendLease, Settlement};
 use tokio::time::Instant;
 
 /// How often one call may be sent back for more input.

@@ -99,5 +99,5 @@ pub trait PackageStore: Send + Sync {
     async fn unpack_package(&self, org: &str, package: &Digest) -> Result<()>;
 
     /// Replaces this machine's folder of plugins with a placeholder, so that the value is the same on every worker.
-    fn without_home(&self, value: &Value) -> Value;
+    fn with_plugin_folder_placeholder(&self, value: &Value) -> Value;
 }

@@ -66,13 +66,13 @@ pub trait DispatchStore: Sync {
         call: CallId,
         capture: &Capture,
         epoch: HostEpoch,
-    ) -> impl Future<Output = Result<Option<Hold>>> + Send;
+    ) -> impl Future<Output = Result<Option<SendLease>>> + Send;
 
     /// Whether the attempt still holds the write, and the run is not stopping.
-    fn may_send(&self, hold: &Hold) -> impl Future<Output = Result<bool>> + Send;
+    fn may_send(&self, hold: &SendLease) -> impl Future<Output = Result<bool>> + Send;
 
     /// Records what came of sending a write.
-    fn release(&self, hold: &Hold, settlement: &Settlement) -> impl Future<Output = Result<()>> + Send;
+    fn release(&self, hold: &SendLease, settlement: &Settlement) -> impl Future<Output = Result<()>> + Send;
 
     /// Resolves an unknown outcome with the result that an observer has found.
     fn confirm(&self, call: CallId, result: &ToolResult) -> impl Future<Output = Result<()>> + Send;
@@ -81,7 +81,7 @@ pub trait DispatchStore: Sync {
     fn await_resolution(&self, call: CallId, cause: &str) -> impl Future<Output = Result<bool>> + Send;
 
     /// Renews the hold's lease until the returned value is dropped.
-    fn keep_renewing(&self, hold: &Hold) -> impl Send;
+    fn keep_renewing(&self, hold: &SendLease) -> impl Send;
 
     fn sleep(&self, time: Duration) -> impl Future<Output = ()> + Send;
 }
@@ -99,7 +99,7 @@ pub struct Capture {
 
 /// One attempt's exclusive claim on a ledger row in `sending`.
 #[derive(Clone, Debug)]
-pub struct Hold {
+pub struct SendLease {
     pub call: CallId,
     pub holder: String,
 }

@@ -13,7 +13,7 @@ pub(crate) async fn traced(call: &Call, sending: impl Future<Output = Delivery>)
     span.set("gen_ai.operation.name", "execute_tool").set("gen_ai.tool.name", call.tool.clone());
     span.set("gen_ai.tool.call.id", call.id.operation().to_string()).set("abide.tool.server", call.server.clone());
     span.set_content("gen_ai.tool.call.arguments", || call.arguments.clone());
-    let delivery = span.over(sending).await;
+    let delivery = span.instrument(sending).await;
     let outcome = match &delivery {
         Delivery::Answered(result) => {
             span.set_content("gen_ai.tool.call.result", || text_of(&result.parts).into());

@@ -144,9 +144,11 @@ impl Server {
     /// Returns a digest of where calls go.
     pub fn destination(&self) -> Digest {
         self.store.keyed_digest(&match &self.endpoint {
-            Endpoint::Stdio(launch) => {
-                self.store.without_home(&json!([launch.program, launch.args, launch.folder.to_string_lossy()]))
-            }
+            Endpoint::Stdio(launch) => self.store.with_plugin_folder_placeholder(&json!([
+                launch.program,
+                launch.args,
+                launch.folder.to_string_lossy()
+            ])),
             Endpoint::Http(site) => json!([site.url, site.query]),
         })
     }
@@ -162,7 +164,7 @@ impl Server {
 
     pub(crate) fn authority_as(&self, identity: Option<&str>) -> Digest {
         self.store.keyed_digest(&match &self.endpoint {
-            Endpoint::Stdio(launch) => self.store.without_home(&json!(launch.env)),
+            Endpoint::Stdio(launch) => self.store.with_plugin_folder_placeholder(&json!(launch.env)),
             Endpoint::Http(site) => json!([site.headers(None), identity]),
         })
     }

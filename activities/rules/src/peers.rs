@@ -1,6 +1,6 @@
 //! The limits on what peers send to one another, and on the names that they use, and when a wait for a peer is over.
 
-use abide_peers::{Blockage, MAX_HOPS, check_name, check_text};
+use abide_peers::{BlockedNotice, MAX_HOPS, check_name, check_text};
 use abide_proto::{
     peer_error::{PeerError, PeerErrorCode},
     run::RunState,
@@ -67,7 +67,7 @@ pub fn require_below_steering_limit(times_steered: i64) -> Result<(), PeerError>
     Err(PeerErrorCode::HopLimit.because(message))
 }
 
-pub fn check_blockage(blockage: &Blockage) -> Result<(), PeerError> {
+pub fn check_blockage(blockage: &BlockedNotice) -> Result<(), PeerError> {
     check_name("a scope", &blockage.scope)?;
     check_text("a reason", &blockage.reason, MAX_BLOCKAGE_BYTES)?;
     check_text("`needs`", &blockage.needs, MAX_BLOCKAGE_BYTES)?;

@@ -23,7 +23,7 @@ use tonic::{Code, Status, Streaming, transport::Endpoint};
 use crate::{
     network_check::reachable,
     uplink::{Client, Uplink},
-    wire::{CHUNK_BYTES, Incarnation, WorkOrder, encode, version_mismatch},
+    wire::{CHUNK_BYTES, Incarnation, JobRequest, encode, version_mismatch},
 };
 
 const REDIAL_AFTER: Duration = Duration::from_millis(250);
@@ -138,10 +138,10 @@ impl Sandbox {
         let work_response::Part::OrderJson(order) = from.message().await.ok()??.part? else { return None };
         let result = match from_json(order) {
             Err(_) => encode(Err::<(), _>(version_mismatch())),
-            Ok(WorkOrder::Open { incarnation, run_info, secrets }) => {
+            Ok(JobRequest::Open { incarnation, run_info, secrets }) => {
                 encode(self.open(incarnation, &run_info, secrets).await)
             }
-            Ok(WorkOrder::Job(incarnation, job)) => match self.workspace_of(incarnation).await {
+            Ok(JobRequest::Job(incarnation, job)) => match self.workspace_of(incarnation).await {
                 None => encode(Err::<(), _>(StoreError::Stopped)),
                 Some(workspace) if job.can_be_dropped() => tokio::select! {
                     result = workspace.perform(job) => encode(result),
@@ -149,7 +149,7 @@ impl Sandbox {
                 },
                 Some(workspace) => encode(workspace.perform(job).await),
             },
-            Ok(WorkOrder::Spawn(launch)) => match self.spawn(launch).await {
+            Ok(JobRequest::Spawn(launch)) => match self.spawn(launch).await {
                 Ok(process) => return relay(process, &to, from).await,
                 Err(error) => encode(Err::<(), _>(error)),
             },

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Status, Streaming};
 use uuid::Uuid;
 
-use crate::wire::{WorkOrder, decode};
+use crate::wire::{JobRequest, decode};
 
 /// How long a sandbox may take to ask for a job that it has been told of.
 const PICK_UP_LIMIT: Duration = Duration::from_secs(30);
@@ -44,7 +44,7 @@ fn lost() -> Error {
 
 impl Link {
     /// Sends a job, and returns its result. The stream is returned too, since a spawned process keeps using it.
-    pub async fn order<T: DeserializeOwned>(&self, order: &WorkOrder) -> Result<(T, JobStream)> {
+    pub async fn send_job<T: DeserializeOwned>(&self, order: &JobRequest) -> Result<(T, JobStream)> {
         let (taken, stream) = oneshot::channel();
         let job = Uuid::new_v4().to_string();
         self.pending_jobs.lock().insert(job.clone(), taken);

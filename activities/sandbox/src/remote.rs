@@ -17,7 +17,7 @@ use crate::{
     SandboxLocation, SandboxRegistry, SandboxScope,
     content_access::{ContentAccess, files_named_in},
     link::{JobStream, Link},
-    wire::{CHUNK_BYTES, Incarnation, WorkOrder, version_mismatch},
+    wire::{CHUNK_BYTES, Incarnation, JobRequest, version_mismatch},
 };
 
 /// One sandbox, as its worker uses it.
@@ -71,7 +71,7 @@ impl RemoteWorkspace {
         let (run_info, opened_on) = &mut *self.opened.lock().await;
         if !opened_on.ptr_eq(&Arc::downgrade(&link)) {
             self.remote.content_access().grant_workspace(run_info).await?;
-            link.order::<()>(&WorkOrder::Open {
+            link.send_job::<()>(&JobRequest::Open {
                 incarnation: self.incarnation,
                 run_info: run_info.clone().into(),
                 secrets: self.secrets.clone(),
@@ -93,7 +93,7 @@ impl JobRunner for RemoteWorkspace {
             access.grant(&files_named_in(&json!(job))).await?;
         }
         let gives_changes = matches!(job, Job::FinalChanges { .. });
-        let mut answer: Value = link.order(&WorkOrder::Job(self.incarnation, job)).await?.0;
+        let mut answer: Value = link.send_job(&JobRequest::Job(self.incarnation, job)).await?.0;
         if gives_changes {
             // Serde also reads a struct from an array, in which no file would be found.
             answer = json!(serde_json::from_value::<Changes>(answer).map_err(|_| version_mismatch())?);
@@ -121,7 +121,7 @@ impl Executor for RemoteSandbox {
             if let Some(package) = launch.package.as_ref().and_then(|package| package.digest.parse().ok()) {
                 self.content_access().grant_package(&package).await?;
             }
-            link.order::<()>(&WorkOrder::Spawn(launch)).await
+            link.send_job::<()>(&JobRequest::Spawn(launch)).await
         };
         let ((), JobStream { to, mut from, _in_use }) =
             started.await.map_err(|error| abide_executor::Error::InSandbox(error.to_string()))?;

@@ -18,7 +18,7 @@ pub(crate) type Incarnation = (RunId, u32);
 
 /// What a worker asks of a sandbox.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum WorkOrder {
+pub(crate) enum JobRequest {
     /// Opens the workspace, unless it is already open for this incarnation.
     Open {
         #[serde(rename = "life")]

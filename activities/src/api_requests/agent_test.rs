@@ -14,7 +14,7 @@ use abide_proto::{
     run::{CallOutcome, PolicySource},
 };
 use abide_rules::{
-    approval::policy::{Circumstances, judge},
+    approval::policy::{PolicyInputs, judge},
     plan::{PlannedTool, RunSpec},
     tool_kind::ToolKind,
     tool_selection,
@@ -221,7 +221,7 @@ async fn gate(
     }
     let tool = tools.iter().find(|tool| tool.name == call.name)?;
     let was = |source| recorded.is_some_and(|recorded| recorded.source == Some(source));
-    let circumstances = Circumstances {
+    let circumstances = PolicyInputs {
         has_blanket_approval: was(PolicySource::BlanketApproval),
         drifted: was(PolicySource::Drift),
         approve_all: recording.approve_all,

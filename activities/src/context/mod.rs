@@ -72,7 +72,7 @@ impl Contexts {
         if let Some(package) = &run_info.run_spec.agent.package
             && (is_scripted || run_info.run_spec.workflow.is_some())
         {
-            run_info.run_spec.agent.origin = self.store.mount(&run_info.org, package).await?;
+            run_info.run_spec.agent.origin = self.store.unpack_package(&run_info.org, package).await?;
         }
         let context = Arc::new(RunContext {
             store: self.store.clone(),

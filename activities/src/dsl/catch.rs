@@ -15,7 +15,7 @@ use serde_json::json;
 
 use super::{ActionResult, Task, TaskResult, now};
 
-enum Reaction {
+enum CatchAction {
     PassOn,
     Handle,
     RetryAfter(UnixMillis),
@@ -49,21 +49,21 @@ impl Task<'_> {
         let mut reaction = self.reaction(catch, &problem, number).await?;
         let leads_back = self.program.catch_leads_back(self.step.node);
         let may_run_again = match reaction {
-            Reaction::PassOn => false,
-            Reaction::Handle => leads_back,
-            Reaction::RetryAfter(_) => true,
+            CatchAction::PassOn => false,
+            CatchAction::Handle => leads_back,
+            CatchAction::RetryAfter(_) => true,
         };
         if may_run_again && let Some(reason) = self.reason_against_retry(catch, &problem).await? {
             problem.add_to_detail(&format!("it was not retried, because {reason}"));
-            reaction = if leads_back { Reaction::PassOn } else { without_retry(catch) };
+            reaction = if leads_back { CatchAction::PassOn } else { without_retry(catch) };
         } else {
             self.change.requires_no_unconfirmed_write = may_run_again && !names_unknown_outcome;
         }
         self.change.allows_repeats = names_unknown_outcome;
 
         match reaction {
-            Reaction::PassOn => Err(problem.into()),
-            Reaction::Handle => {
+            CatchAction::PassOn => Err(problem.into()),
+            CatchAction::Handle => {
                 if leads_back {
                     self.change.is_failed_try = Some(!self.record.raised);
                 }
@@ -71,7 +71,7 @@ impl Task<'_> {
                 self.record.memo = json!({"caught": true});
                 Ok(ActionResult::Run(catch.body, LaneMode::Once))
             }
-            Reaction::RetryAfter(delay) => {
+            CatchAction::RetryAfter(delay) => {
                 // A `raise` means that the workflow has seen the results and wants new ones, so its writes are sent
                 // again.
                 self.change.forgets_writes = self.record.raised;
@@ -105,7 +105,7 @@ impl Task<'_> {
 
     /// Returns what the catch's filter, conditions and retry policy ask for. Their expressions see the error as a
     /// variable.
-    async fn reaction(&mut self, catch: &Catch, problem: &Problem, attempt: u32) -> TaskResult<Reaction> {
+    async fn reaction(&mut self, catch: &Catch, problem: &Problem, attempt: u32) -> TaskResult<CatchAction> {
         let outer_scope = self.record.scope.clone();
         let error = self.store_value(problem.0.clone())?;
         self.record.scope.insert(catch.name.clone(), error);
@@ -114,11 +114,11 @@ impl Task<'_> {
         reaction
     }
 
-    async fn reaction_in_scope(&self, catch: &Catch, problem: &Problem, attempt: u32) -> TaskResult<Reaction> {
+    async fn reaction_in_scope(&self, catch: &Catch, problem: &Problem, attempt: u32) -> TaskResult<CatchAction> {
         if !problem.fits(&catch.errors) || !self.conditions_hold(&catch.when, &catch.except_when).await? {
-            return Ok(Reaction::PassOn);
+            return Ok(CatchAction::PassOn);
         }
-        let Some(retry) = &catch.retry else { return Ok(Reaction::Handle) };
+        let Some(retry) = &catch.retry else { return Ok(CatchAction::Handle) };
         // A retry would ask the person again until they gave in, or repeat a command that has done its work.
         for error_kind in [ProblemType::Refused, ProblemType::OutputTooLarge] {
             if problem.is(error_kind) && !error_kind.is_named_by(&catch.errors) {
@@ -126,7 +126,7 @@ impl Task<'_> {
             }
         }
         Ok(match self.delay(retry, attempt).await? {
-            Some(delay) => Reaction::RetryAfter(delay),
+            Some(delay) => CatchAction::RetryAfter(delay),
             None => without_retry(catch),
         })
     }
@@ -151,6 +151,6 @@ impl Task<'_> {
 }
 
 /// If there is no retry and the `catch` has neither tasks nor a `then`, the error is passed on.
-fn without_retry(catch: &Catch) -> Reaction {
-    if catch.body.len == 0 && catch.then.is_none() { Reaction::PassOn } else { Reaction::Handle }
+fn without_retry(catch: &Catch) -> CatchAction {
+    if catch.body.len == 0 && catch.then.is_none() { CatchAction::PassOn } else { CatchAction::Handle }
 }

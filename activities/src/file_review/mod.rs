@@ -47,7 +47,7 @@ pub(crate) async fn run(services: &Services, run: RunId) -> Result<Readiness<()>
             continue;
         }
         let context = services.contexts.get(run).await?;
-        let hosted_run = services.admit(&context).await?;
+        let hosted_run = services.host_run(&context).await?;
         let workspace = unless_stopped(store, run, services.workspace(&context, false)).await?;
         if let Some(set) = set {
             reconcile(services, &context, &workspace, set).await?;
@@ -85,7 +85,7 @@ async fn reconcile(
         approved.iter().filter(|change| !change.protected && matches!(change.after, Some(SnapshotFile::Secret { .. })));
     let left_out: Vec<_> =
         withheld.map(|change| change.path.clone()).chain(set.changes.secrets.clone()).take(20).collect();
-    let conflicts = workspace.take_back(rejected).await?;
+    let conflicts = workspace.revert_changes(rejected).await?;
     if !conflicts.is_empty() {
         return Ok(store.await_review(run, &conflicts).await.map(drop)?);
     }

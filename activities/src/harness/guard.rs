@@ -30,7 +30,7 @@ impl HarnessGuard {
         if context.run_spec.harness().is_none() {
             return Ok(None);
         }
-        let hosted_run = services.admit(context).await?;
+        let hosted_run = services.host_run(context).await?;
         Ok(Some(Self { running: hosted_run.harness.clone().lock_owned().await, hosted_run }))
     }
 

@@ -2,7 +2,7 @@
 //! approval gate.
 
 use abide_contract::CallProgress;
-use abide_dispatch::{Call, CallContext, admit};
+use abide_dispatch::{Call, CallContext, pass_gate};
 use abide_proto::{harness::HarnessPermission, run::CallOutcome, tool::ToolResult};
 use abide_rules::plan::RunSpec;
 use abide_store::Store;
@@ -23,7 +23,7 @@ pub(crate) async fn grant_permission(
     call_context: &CallContext<'_>,
     call: &Call,
 ) -> Result<CallProgress> {
-    if let Some(held) = admit(store, call_context, call).await? {
+    if let Some(held) = pass_gate(store, call_context, call).await? {
         return Ok(held);
     }
     // The result names the step. Otherwise, running the same tests after each edit would be detected as a loop.

@@ -7,15 +7,15 @@ use abide_proto::{
     id::Digest,
     message::{Message, Part, Role, calls_of, clip, text_of},
 };
+use abide_rules::guards::Notices;
 use abide_store::StepInputs;
 use serde_json::Value;
 
-use super::earlier_calls::answered_calls;
-use super::step::StepRunner;
-use crate::Result;
-use crate::hosting::running_harness::AnsweredCall;
-use crate::hosting::running_harness::RunningHarness;
-use abide_rules::guards::Notices;
+use super::{earlier_calls::answered_calls, step::StepRunner};
+use crate::{
+    Result,
+    hosting::running_harness::{AnsweredCall, RunningHarness},
+};
 
 const MAX_SUMMARY_CHARS: usize = 48_000;
 const MAX_ENTRY_CHARS: usize = 4_000;
@@ -66,7 +66,7 @@ impl StepRunner<'_> {
             .copied()
             .chain(inputs.steers.iter().map(|(_, steer)| steer))
             .flat_map(|message| message.parts.clone());
-        let notes_for_model = inputs.mail.iter().map(ReceivedMessage::worded).chain(notices.text());
+        let notes_for_model = inputs.mail.iter().map(ReceivedMessage::to_text).chain(notices.text());
         Ok(texts.into_iter().map(Part::Text).chain(user_parts).chain(notes_for_model.map(Part::Text)).collect())
     }
 

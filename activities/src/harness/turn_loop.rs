@@ -228,7 +228,7 @@ impl StepRunner<'_> {
             }
         };
         // After an error, watchers are told that the text so far is void.
-        streamer.alongside(next).await.unwrap_or_else(|broken| broken)
+        streamer.stream_during(next).await.unwrap_or_else(|broken| broken)
     }
 
     /// Cleans up after a step that ends without a reply, once its harness has stopped. The notes stay for the session's
@@ -236,7 +236,7 @@ impl StepRunner<'_> {
     pub(super) async fn abandon(&mut self) -> Result<()> {
         self.close_open_calls_as_unknown().await?;
         let usage = self.step_context.model.usage(self.reply.tokens);
-        self.step_context.services.store.charge(self.id().run, usage).await?;
+        self.step_context.services.store.add_usage(self.id().run, usage).await?;
         self.snapshot().await
     }
 }

@@ -50,7 +50,7 @@ impl HostedRun {
         let open = async || {
             let store = &services.store;
             let RunContext { session, run, .. } = *context;
-            let mark_key = store.mark_key(&context.org);
+            let mark_key = store.secret_files_key(&context.org);
             let run_info = WorkspaceRunInfo {
                 org: context.org.clone(),
                 session,

@@ -38,7 +38,7 @@ impl Host {
     }
 
     /// Claims the run for this host, unless another host has it. With `force`, it takes the run from that host.
-    pub async fn admit(&self, run: RunId, force: bool) -> Result<Arc<HostedRun>> {
+    pub async fn host_run(&self, run: RunId, force: bool) -> Result<Arc<HostedRun>> {
         let epoch = loop {
             match if force {
                 self.store.force_claim_run(run, self.id).await?
@@ -110,7 +110,7 @@ impl Host {
             self.hosted_runs.lock().iter().map(|(run, hosted_run)| (*run, hosted_run.epoch)).collect();
         let mut waiting = Vec::new();
         for (run, epoch) in hosted_runs {
-            let state = self.store.state_here(run, epoch).await;
+            let state = self.store.state_if_hosted(run, epoch).await;
             let mut hosted_runs = self.hosted_runs.lock();
             let Some(hosted_run) = hosted_runs.get(&run).filter(|hosted_run| hosted_run.epoch == epoch) else {
                 continue;

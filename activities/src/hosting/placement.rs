@@ -15,7 +15,7 @@ use abide_workspace::WorkspaceHandle;
 use crate::{Interruption, Result, Services, context::RunContext, hosting::hosted_run::HostedRun, unless_stopped};
 
 impl Services {
-    pub(crate) async fn admit(&self, context: &RunContext) -> Result<Arc<HostedRun>> {
+    pub(crate) async fn host_run(&self, context: &RunContext) -> Result<Arc<HostedRun>> {
         let run_spec = &context.run_spec;
         self.admit_for(
             context,
@@ -36,10 +36,10 @@ impl Services {
         }
         let sandbox = if has_programs { self.sandbox(context) } else { None };
         let Some(RemoteSandbox { sandboxes, scope }) = sandbox else {
-            return self.host.admit(context.run, false).await;
+            return self.host.host_run(context.run, false).await;
         };
         match unless_stopped(&self.store, context.run, async { Ok(sandboxes.ensure_connected(&scope).await?) }).await? {
-            SandboxLocation::Here(()) => self.host.admit(context.run, true).await,
+            SandboxLocation::Here(()) => self.host.host_run(context.run, true).await,
             SandboxLocation::Elsewhere(host) => Err(Interruption::Elsewhere(host)),
         }
     }

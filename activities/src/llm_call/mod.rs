@@ -44,7 +44,7 @@ pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) 
     let mut compactions = 0..MAX_COMPACTIONS;
     let mut overflow = None;
     loop {
-        if let Some(turn) = store.turn(step.id).await? {
+        if let Some(turn) = store.reply_summary(step.id).await? {
             return Ok(Readiness::Ready(turn));
         }
         if let Some(pause) = store.paused(run).await? {
@@ -56,7 +56,7 @@ pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) 
         let mut inputs = store.step_inputs(step.id, context.run_spec.corrections.unwrap_or(reply::CORRECTIONS)).await?;
         let transcript = context.transcript().await?;
         // An attempt that was given up may have stored the reply during those reads, which then ran ahead of this step.
-        if let Some(turn) = store.turn(step.id).await? {
+        if let Some(turn) = store.reply_summary(step.id).await? {
             return Ok(Readiness::Ready(turn));
         }
         let model = services.settings.registry.model_or_harness(&plan.model)?;
@@ -70,7 +70,7 @@ pub(crate) async fn run(services: &Services, step: ModelStep, attempt: Attempt) 
         }
         let steers = inputs.steers.iter().map(|(_, steer)| CachedMessage::from(steer.clone()));
         let new_messages: Vec<_> = steers
-            .chain(inputs.mail.iter().map(ReceivedMessage::worded).chain(notices.text()).map(CachedMessage::user))
+            .chain(inputs.mail.iter().map(ReceivedMessage::to_text).chain(notices.text()).map(CachedMessage::user))
             .collect();
         let request = model_caller.request(&transcript, &inputs, &new_messages);
 
@@ -198,7 +198,7 @@ impl<'a> ModelCaller<'a> {
         let on_text = |text: &str| streamer.push(if streams_text { text } else { "" });
         let reply =
             models::complete(services, context, (model, self.plan.script.as_ref()), request, &mut spent, on_text);
-        let error = match streamer.alongside(reply).await {
+        let error = match streamer.stream_during(reply).await {
             Ok(mut reply) => {
                 context.mask.parts(&mut reply.parts);
                 return Ok(reply);
@@ -206,7 +206,7 @@ impl<'a> ModelCaller<'a> {
             Err(error) => error,
         };
         if spent != TokenCounts::default()
-            && let Err(error) = services.store.charge(step.run, model.usage(spent)).await
+            && let Err(error) = services.store.add_usage(step.run, model.usage(spent)).await
         {
             tracing::warn!(%error, "cannot charge a run for a failed model call");
         }

@@ -30,7 +30,7 @@ impl<'a> Streamer<'a> {
     }
 
     /// Streams until the call ends. What is pending then is in the stored reply, which watchers get next.
-    pub async fn alongside<T, E>(&self, call: impl Future<Output = Result<T, E>>) -> Result<T, E> {
+    pub async fn stream_during<T, E>(&self, call: impl Future<Output = Result<T, E>>) -> Result<T, E> {
         let mut streamed = false;
         let batches = async {
             loop {

@@ -109,7 +109,7 @@ async fn plan(
     tools.extend(attached.tools);
     attached.warnings.into_iter().for_each(|warning| log.warn(warning));
     if !slugs.is_empty() {
-        let hosted_run = services.admit(context).await?;
+        let hosted_run = services.host_run(context).await?;
         let is_optional = |slug: &str| {
             context.run_spec.agent.spec.mcp_server_usages.iter().any(|usage| usage.optional && usage.slug() == slug)
         };

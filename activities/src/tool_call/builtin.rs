@@ -20,7 +20,7 @@ pub(super) async fn call(
         let plan = context.plan().await?;
         return Ok(delegation::call(&tool_context, call, &call_context, &plan.model).await?);
     }
-    let hosted_run = services.admit(context).await?;
+    let hosted_run = services.host_run(context).await?;
     let workspace = match context.run_spec.inputs.entries {
         Some(_) => Some(unless_stopped(&services.store, context.run, services.workspace(context, false)).await?),
         None => None,

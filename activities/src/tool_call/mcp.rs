@@ -46,7 +46,7 @@ pub(super) async fn call(
         return Err(Interruption::Retry { label: "NOW_A_WRITE", after: Duration::ZERO });
     }
 
-    let hosted_run = services.admit(context).await?;
+    let hosted_run = services.host_run(context).await?;
     let server = RunServer { services, context, hosted_run: &hosted_run, slug: &call.server };
     let call_context = context.call_context(tool).await?;
     let sending = Box::pin(dispatch(store, call.id, &call_context, hosted_run.epoch, &server));

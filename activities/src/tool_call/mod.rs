@@ -65,7 +65,7 @@ async fn call_by_kind(
         (ToolKind::Mcp, planned) => mcp::call(services, context, call, planned, attempt).await,
         (ToolKind::Builtin(tool), Some(planned)) => builtin::call(services, context, call, tool, planned).await,
         (ToolKind::Attached(AttachedTool::SendChannelMessage), Some(planned)) => {
-            let epoch = services.admit(context).await?.epoch;
+            let epoch = services.host_run(context).await?.epoch;
             let call_context = context.call_context(planned).await?;
             Ok(Box::pin(sending::call(&tool_context, call, &call_context, epoch)).await?)
         }

@@ -17,10 +17,10 @@ pub(super) async fn call(services: &Arc<Services>, context: &Arc<RunContext>, ca
     let plan = context.plan().await?;
     let mut observation = None;
     if store.operation(earlier.id).await?.resolution.is_none()
-        && let Some(unknown) = store.lost(earlier.id).await?
+        && let Some(unknown) = store.unknown_outcome(earlier.id).await?
         && let Some(tool) = plan.tool(&model_facing_name(&earlier.server, &earlier.tool))
     {
-        let hosted_run = services.admit(context).await?;
+        let hosted_run = services.host_run(context).await?;
         let server = RunServer { services, context, hosted_run: &hosted_run, slug: &earlier.server };
         observation = Some(observe(store, &earlier, &unknown, &context.call_context(tool).await?, &server).await?);
         server.update_plan_after_call().await;

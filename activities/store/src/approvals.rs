@@ -345,7 +345,7 @@ impl Tx<'_> {
         comment: Option<&str>,
     ) -> Result<()> {
         if self.close_approval(run, id, decision, by, comment).await? {
-            self.post(run.id(), OutboxMessage::Decided(id.parse().expect("the store minted it"))).await?;
+            self.enqueue(run.id(), OutboxMessage::Decided(id.parse().expect("the store minted it"))).await?;
         }
         Ok(())
     }

@@ -190,13 +190,13 @@ impl Tx<'_> {
             && self.close_approval(run, approval, Decision::Withdrawn, "abide", None).await?
             && !run.stopping
         {
-            self.post(run.id(), OutboxMessage::Decided(approval.parse().expect("the store minted it"))).await?;
+            self.enqueue(run.id(), OutboxMessage::Decided(approval.parse().expect("the store minted it"))).await?;
         }
         let awaited =
             sql::query("UPDATE operations SET awaited = FALSE WHERE id = $1 AND awaited").bind(Text(call.operation()));
         if awaited.execute(self.db()).await?.rows_affected() == 1 {
             self.refresh_state(run).await?;
-            self.post(run.id(), OutboxMessage::Decided(call.operation().into())).await?;
+            self.enqueue(run.id(), OutboxMessage::Decided(call.operation().into())).await?;
         }
         let result = self.put(result).await?;
         let run_id = Text(call.run);

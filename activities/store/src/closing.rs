@@ -56,7 +56,7 @@ impl Store {
             .execute(tx.db())
             .await?;
         if locked.launched {
-            tx.post(run, OutboxMessage::Terminate).await?;
+            tx.enqueue(run, OutboxMessage::Terminate).await?;
         }
         tx.commit().await?;
         self.close(self.incarnation(run).await?, RunEnding::Terminated).await.map(drop)
@@ -155,7 +155,7 @@ impl Tx<'_> {
             Cancellation::CancelWorkflow => {
                 self.log(&run, requested, None).await?;
                 self.stop(&run).await?;
-                self.post(run.id(), OutboxMessage::Cancel).await?;
+                self.enqueue(run.id(), OutboxMessage::Cancel).await?;
             }
             Cancellation::CloseAtOnce => {
                 self.log(&run, requested, None).await?;
@@ -225,7 +225,7 @@ impl Tx<'_> {
             self.answer_sender(run, state).await?;
         }
         if let Some(workflow) = &run.called_by {
-            self.post(run.id(), OutboxMessage::Ended(workflow.clone())).await?;
+            self.enqueue(run.id(), OutboxMessage::Ended(workflow.clone())).await?;
         }
         self.ended.push(run.id());
         self.cancel_tasks(run).await?;

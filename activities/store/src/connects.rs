@@ -47,7 +47,7 @@ impl Store {
         let insert =
             sql::query("INSERT INTO connects (id, request, created_at) VALUES ($1, $2, (SELECT now FROM clock))");
         insert.bind(Text(id)).bind(self.key.seal(&id.to_string(), request)).execute(tx.db()).await?;
-        tx.post(id, OutboxMessage::Connect).await?;
+        tx.enqueue(id, OutboxMessage::Connect).await?;
         tx.commit().await?;
         Ok(id)
     }

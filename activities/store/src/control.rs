@@ -82,7 +82,7 @@ impl Tx<'_> {
             self.log(&run, EventKind::Resumed { by: requester.name().into() }, None).await?;
             self.refresh_state(&run).await?;
             if run.launched {
-                self.post(run.id(), OutboxMessage::Decided(pause)).await?;
+                self.enqueue(run.id(), OutboxMessage::Decided(pause)).await?;
             }
         }
         Ok(())

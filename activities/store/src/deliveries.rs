@@ -283,7 +283,7 @@ impl Tx<'_> {
         .bind(wait.as_millis() as i64)
         .execute(self.db())
         .await?;
-        self.post(id, OutboxMessage::Deliver).await
+        self.enqueue(id, OutboxMessage::Deliver).await
     }
 
     /// Returns false unless the sender's lease has run out.

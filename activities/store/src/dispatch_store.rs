@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use abide_dispatch::{Call, Capture, DispatchStore, Hold, InputNeeded, LoginNeeded, LoginWait, Settlement};
+use abide_dispatch::{Call, Capture, DispatchStore, InputNeeded, LoginNeeded, LoginWait, SendLease, Settlement};
 use abide_proto::{
     id::{ApprovalId, CallId, Digest, QuestionId, RunId, SessionId},
     question::Answer,
@@ -74,15 +74,15 @@ impl DispatchStore for Store {
         call: CallId,
         capture: &Capture,
         epoch: HostEpoch,
-    ) -> impl Future<Output = Result<Option<Hold>>> + Send {
+    ) -> impl Future<Output = Result<Option<SendLease>>> + Send {
         Store::capture(self, call, capture, epoch)
     }
 
-    fn may_send(&self, hold: &Hold) -> impl Future<Output = Result<bool>> + Send {
+    fn may_send(&self, hold: &SendLease) -> impl Future<Output = Result<bool>> + Send {
         Store::may_send(self, hold)
     }
 
-    fn release(&self, hold: &Hold, settlement: &Settlement) -> impl Future<Output = Result<()>> + Send {
+    fn release(&self, hold: &SendLease, settlement: &Settlement) -> impl Future<Output = Result<()>> + Send {
         Store::release(self, hold, settlement)
     }
 
@@ -94,7 +94,7 @@ impl DispatchStore for Store {
         Store::await_resolution(self, call, cause)
     }
 
-    fn keep_renewing(&self, hold: &Hold) -> impl Send {
+    fn keep_renewing(&self, hold: &SendLease) -> impl Send {
         // Renewals get their own task. If they were polled with the send, one could be left holding the database.
         AbortOnDropHandle::new(tokio::spawn(renew(self.clone(), hold.clone())))
     }
@@ -104,7 +104,7 @@ impl DispatchStore for Store {
     }
 }
 
-async fn renew(store: Store, hold: Hold) {
+async fn renew(store: Store, hold: SendLease) {
     loop {
         tokio::time::sleep(RENEW_EVERY).await;
         if let Err(error) = store.renew_hold(&hold).await {

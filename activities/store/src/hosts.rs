@@ -77,7 +77,7 @@ impl Store {
     }
 
     /// Returns None once the run has ended or moved.
-    pub async fn state_here(&self, run: RunId, epoch: HostEpoch) -> Result<Option<RunState>> {
+    pub async fn state_if_hosted(&self, run: RunId, epoch: HostEpoch) -> Result<Option<RunState>> {
         let select = sql::query_scalar("SELECT state FROM runs WHERE id = $1 AND host_epoch = $2 AND ended_at IS NULL");
         let state = select.bind(Text(run)).bind(epoch.epoch).fetch_optional(&self.db.read).await?;
         Ok(state.map(|Text(state)| state))

@@ -1,6 +1,6 @@
 //! The ledger: one row for each write, which one attempt at a time may hold. `abide_rules::ledger` has the transitions.
 
-use abide_dispatch::{Capture, Hold, Settlement};
+use abide_dispatch::{Capture, SendLease, Settlement};
 use abide_proto::{
     event::EventKind,
     id::{CallId, Digest},
@@ -32,7 +32,7 @@ async fn read<'e>(db: impl Into<sql::QueryTarget<'e>>, call: CallId) -> Result<(
 impl Store {
     /// Records durably that the call is about to be sent. None if it has a result, another attempt holds it, or the run
     /// is paused.
-    pub async fn capture(&self, call: CallId, capture: &Capture, epoch: HostEpoch) -> Result<Option<Hold>> {
+    pub async fn capture(&self, call: CallId, capture: &Capture, epoch: HostEpoch) -> Result<Option<SendLease>> {
         let (mut tx, run) = self.begin_on(call.run).await?;
         let row = tx.call(call).await?;
         if row.is_settled() || run.is_paused() || row.continuation(self, call)?.round != capture.round {
@@ -47,11 +47,11 @@ impl Store {
         let Some(claimed) = ledger::apply(known.as_ref(), Transition::Claim(&holder), now) else { return Ok(None) };
         tx.write_ledger_row(&run, call, capture, &claimed, now).await?;
         tx.commit().await?;
-        Ok(Some(Hold { call, holder }))
+        Ok(Some(SendLease { call, holder }))
     }
 
     /// Whether the attempt may send: the run is not stopping, and the attempt still holds the row.
-    pub async fn may_send(&self, hold: &Hold) -> Result<bool> {
+    pub async fn may_send(&self, hold: &SendLease) -> Result<bool> {
         let stopping: bool = sql::query_scalar("SELECT stopping FROM runs WHERE id = $1")
             .bind(Text(hold.call.run))
             .fetch_one(&self.db.read)
@@ -60,7 +60,7 @@ impl Store {
         Ok(!stopping && row.is_some_and(|row| row.lets_send(&hold.holder, now)))
     }
 
-    pub async fn renew_hold(&self, hold: &Hold) -> Result<()> {
+    pub async fn renew_hold(&self, hold: &SendLease) -> Result<()> {
         let (mut tx, _) = self.begin_on(hold.call.run).await?;
         tx.apply_transition(hold.call, Transition::Renew(&hold.holder)).await?;
         tx.commit().await
@@ -68,7 +68,7 @@ impl Store {
 
     /// Moves the row on, and gives a completed call its result. What a sender reports after it has lost its hold is
     /// kept beside the unknown outcome.
-    pub async fn release(&self, hold: &Hold, settlement: &Settlement) -> Result<()> {
+    pub async fn release(&self, hold: &SendLease, settlement: &Settlement) -> Result<()> {
         let result = match settlement {
             Settlement::Completed(result) => Some((result.outcome, self.pack(&result.parts).await?)),
             _ => None,

@@ -104,7 +104,7 @@ pub struct Store {
     /// Where this machine unpacks plugins.
     unpacked: Arc<Path>,
     key: Arc<Keys>,
-    live: Arc<live::Hub>,
+    live: Arc<live::UpdateChannels>,
     last_stall: Arc<health::LastStall>,
 }
 

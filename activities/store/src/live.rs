@@ -26,7 +26,7 @@ pub enum RunUpdate {
 
 /// The channels that wake this process's watchers and its outbox sender.
 #[derive(Default)]
-pub(crate) struct Hub {
+pub(crate) struct UpdateChannels {
     runs: Mutex<HashMap<RunId, broadcast::Sender<RunUpdate>>>,
     pub outbox: Notify,
     pub endings: OnceLock<mpsc::UnboundedSender<RunId>>,
@@ -36,7 +36,7 @@ pub(crate) struct Hub {
     relay: Option<mpsc::Sender<(RunId, RunUpdate)>>,
 }
 
-impl Hub {
+impl UpdateChannels {
     fn runs(&self) -> MutexGuard<'_, HashMap<RunId, broadcast::Sender<RunUpdate>>> {
         self.runs.lock()
     }
@@ -64,7 +64,7 @@ impl Hub {
 /// A subscription to the changes of one run.
 pub struct Watch {
     run: RunId,
-    hub: Arc<Hub>,
+    hub: Arc<UpdateChannels>,
     updates: broadcast::Receiver<RunUpdate>,
 }
 

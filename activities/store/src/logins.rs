@@ -116,7 +116,7 @@ impl LoginStore for Store {
         for (Text(question), Text(run)) in waiting {
             let run = tx.lock(run).await?;
             tx.close_question(&run, question, &Action::Accept.into(), by).await?;
-            tx.post(run.id(), OutboxMessage::Decided(question.into())).await?;
+            tx.enqueue(run.id(), OutboxMessage::Decided(question.into())).await?;
         }
         tx.commit().await
     }

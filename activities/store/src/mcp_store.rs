@@ -31,11 +31,11 @@ impl PackageStore for Store {
     }
 
     async fn unpack_package(&self, org: &str, package: &Digest) -> Result<()> {
-        self.mount(org, package).await?;
+        self.unpack_package(org, package).await?;
         Ok(())
     }
 
-    fn without_home(&self, value: &Value) -> Value {
-        Store::without_home(self, value)
+    fn with_plugin_folder_placeholder(&self, value: &Value) -> Value {
+        Store::with_plugin_folder_placeholder(self, value)
     }
 }

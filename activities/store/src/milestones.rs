@@ -145,6 +145,6 @@ impl Tx<'_> {
         let message = "the store has gone back in time, and events of this run may be missing here".into();
         self.log(&run, EventKind::Warning { message }, None).await?;
         self.stop(&run).await?;
-        self.post(run.id(), OutboxMessage::Cancel).await
+        self.enqueue(run.id(), OutboxMessage::Cancel).await
     }
 }

@@ -7,7 +7,7 @@ use object_store::{
 };
 use uuid::Uuid;
 
-use crate::{Error, Keys, Result, Store, error::blob_error, live::Hub, relay, sql};
+use crate::{Error, Keys, Result, Store, error::blob_error, live::UpdateChannels, relay, sql};
 
 /// Where a store keeps its data.
 pub struct StoreLocation<'a> {
@@ -35,7 +35,7 @@ impl Store {
         };
         let live = match &db.read {
             sql::Pool::Postgres(pool) => relay::start(pool.clone()),
-            _ => Arc::new(Hub::default()),
+            _ => Arc::new(UpdateChannels::default()),
         };
         let store = Self {
             db,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use abide_dispatch::{Capture, Hold, UnknownOutcome};
+use abide_dispatch::{Capture, SendLease, UnknownOutcome};
 use abide_proto::{
     event::EventKind,
     id::{CallId, Digest, OperationId, RunId, SessionId},
@@ -141,7 +141,7 @@ impl Store {
         .await
     }
 
-    pub async fn lost(&self, call: CallId) -> Result<Option<UnknownOutcome>> {
+    pub async fn unknown_outcome(&self, call: CallId) -> Result<Option<UnknownOutcome>> {
         load_unknown_outcome(&self.db.read, call).await
     }
 
@@ -252,7 +252,7 @@ impl Tx<'_> {
     pub async fn record_late_report(
         &mut self,
         run: &LockedRun,
-        hold: &Hold,
+        hold: &SendLease,
         state: State,
         result: Option<(CallOutcome, Packed)>,
     ) -> Result<()> {

@@ -66,7 +66,7 @@ impl Store {
 }
 
 impl Tx<'_> {
-    pub async fn post(&mut self, workflow: impl ToString, message: OutboxMessage) -> Result<()> {
+    pub async fn enqueue(&mut self, workflow: impl ToString, message: OutboxMessage) -> Result<()> {
         let insert = sql::query("INSERT INTO outbox (workflow_id, message) VALUES ($1, $2)");
         insert.bind(workflow.to_string()).bind(to_json(&message)).execute(self.db()).await?;
         self.posted = true;

@@ -21,13 +21,13 @@ impl Store {
     }
 
     /// Unpacks the package into [`Self::package_folder`], unless it is already there.
-    pub async fn mount(&self, org: &str, package: &Digest) -> Result<PathBuf> {
+    pub async fn unpack_package(&self, org: &str, package: &Digest) -> Result<PathBuf> {
         let folder = self.package_folder(org, package);
         (self as &dyn BlobStore).unpack(package, &folder).await.map(|()| folder)
     }
 
     /// Replaces this machine's plugin folder with a placeholder, so that the value is the same on every worker.
-    pub fn without_home(&self, value: &Value) -> Value {
+    pub fn with_plugin_folder_placeholder(&self, value: &Value) -> Value {
         let folder = crate::to_json(&self.unpacked.to_string_lossy());
         value.to_string().replace(folder.trim_matches('"'), "$PLUGINS").into()
     }

@@ -52,7 +52,7 @@ impl Store {
         let insert =
             sql::query("INSERT INTO pushes (id, request, created_at) VALUES ($1, $2, (SELECT now FROM clock))");
         insert.bind(Text(id)).bind(to_json(push)).execute(tx.db()).await?;
-        tx.post(id, OutboxMessage::Push).await?;
+        tx.enqueue(id, OutboxMessage::Push).await?;
         tx.commit().await.map(|()| id)
     }
 

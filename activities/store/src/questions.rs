@@ -61,7 +61,7 @@ impl Store {
         let (mut tx, run) = self.begin_on(question.run).await?;
         if tx.close_question(&run, question.id, answer, by).await? {
             tx.admit_answer(run.id(), question.id).await?;
-            tx.post(run.id(), OutboxMessage::Decided(question.id.into())).await?;
+            tx.enqueue(run.id(), OutboxMessage::Decided(question.id.into())).await?;
             return tx.commit().await;
         }
         drop(tx);

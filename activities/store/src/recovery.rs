@@ -90,7 +90,7 @@ impl Tx<'_> {
         .await?;
         self.log(run, EventKind::Recovered { by: recovery.by }, None).await?;
         self.update_state(run, Trigger::Recovered).await?;
-        self.post(id, OutboxMessage::Start).await?;
+        self.enqueue(id, OutboxMessage::Start).await?;
         Ok(())
     }
 }

@@ -15,7 +15,7 @@ use uuid::Uuid;
 
 use crate::{
     RunUpdate, from_json,
-    live::Hub,
+    live::UpdateChannels,
     sql::postgres_pool::{CONNECT_LIMIT, Pool, Server},
     to_json,
 };
@@ -32,10 +32,10 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(6);
 /// A message holds its sender, its index in the batch, and the update. Without the index PostgreSQL would merge equal ones.
 type Message = (Uuid, usize, RunId, RunUpdate);
 
-pub(crate) fn start(pool: Pool) -> Arc<Hub> {
+pub(crate) fn start(pool: Pool) -> Arc<UpdateChannels> {
     let (sender, updates) = mpsc::channel(BACKLOG);
     let worker_id = Uuid::new_v4();
-    let hub = Arc::new(Hub::relaying(sender));
+    let hub = Arc::new(UpdateChannels::relaying(sender));
     tokio::spawn(send(pool.clone(), worker_id, updates));
     tokio::spawn(receive(pool.server().clone(), worker_id, Arc::downgrade(&hub)));
     hub
@@ -72,7 +72,7 @@ fn pieces(update: RunUpdate) -> Vec<RunUpdate> {
         .collect()
 }
 
-async fn receive(server: Arc<Server>, worker_id: Uuid, hub: Weak<Hub>) {
+async fn receive(server: Arc<Server>, worker_id: Uuid, hub: Weak<UpdateChannels>) {
     loop {
         if let Ok(Ok(listener)) = timeout(CONNECT_LIMIT, listen(&server)).await {
             pass_on(listener, &server, worker_id, &hub).await;
@@ -92,7 +92,7 @@ async fn listen(server: &Server) -> sqlx::Result<PgListener> {
 }
 
 /// Tells this worker's watchers what other workers send, until the connection fails or the store is gone.
-async fn pass_on(mut listener: PgListener, server: &Server, worker_id: Uuid, hub: &Weak<Hub>) {
+async fn pass_on(mut listener: PgListener, server: &Server, worker_id: Uuid, hub: &Weak<UpdateChannels>) {
     loop {
         let notification = match timeout(SILENCE_LIMIT, listener.recv()).await {
             Ok(Ok(notification)) => notification,

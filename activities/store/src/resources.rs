@@ -150,7 +150,7 @@ impl Tx<'_> {
         }
         sql::query("DELETE FROM resources WHERE id = $1").bind(&resource.id).execute(self.db()).await?;
         if resource.document.timetable().is_some() {
-            self.post(&resource.id, OutboxMessage::Schedule).await?;
+            self.enqueue(&resource.id, OutboxMessage::Schedule).await?;
         }
         if let (Kind::McpServer, Some(org)) = (resource.document.kind(), &resource.document.metadata.org) {
             self.forget_server(org, &resource.document.metadata.slug).await?;
@@ -208,7 +208,7 @@ impl Tx<'_> {
             .execute(self.db())
             .await?;
         if has_schedule {
-            self.post(&id, OutboxMessage::Schedule).await?;
+            self.enqueue(&id, OutboxMessage::Schedule).await?;
         }
         Ok(Applied { org, kind, slug, id, version, change })
     }

@@ -150,7 +150,7 @@ impl Store {
         if !tx.refresh_review(&run).await? {
             let select = sql::query_scalar("SELECT id FROM change_sets WHERE run_id = $1").bind(Text(run.id()));
             let Text(id) = select.fetch_one(tx.db()).await?;
-            tx.post(run.id(), OutboxMessage::Decided(id)).await?;
+            tx.enqueue(run.id(), OutboxMessage::Decided(id)).await?;
         }
         tx.commit().await.map(|()| false)
     }
@@ -163,7 +163,7 @@ impl Store {
             for event in events {
                 tx.log(&run, event, None).await?;
             }
-            tx.tell(&run, set.notice_for_model()).await?;
+            tx.append_notice(&run, set.notice_for_model()).await?;
         }
         tx.commit().await
     }

@@ -35,7 +35,7 @@ impl Store {
         let mut tx = self.begin().await?;
         let select = sql::query_scalar::<String>("SELECT id FROM resources WHERE kind IN ('Schedule', 'Workflow')");
         for id in select.fetch_all(tx.db()).await? {
-            tx.post(id, OutboxMessage::Schedule).await?;
+            tx.enqueue(id, OutboxMessage::Schedule).await?;
         }
         tx.commit().await
     }

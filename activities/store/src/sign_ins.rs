@@ -68,7 +68,7 @@ impl Store {
             .fetch_optional(&self.db.read)
             .await?;
         Ok(match found {
-            Some((org, person, token, permissions)) if !self.has_lapsed(&token).await? => {
+            Some((org, person, token, permissions)) if !self.is_revoked_or_expired(&token).await? => {
                 Some(SignIn { id: id.into(), org, person, token, permissions: from_json(permissions)? })
             }
             _ => None,

@@ -89,7 +89,7 @@ impl Tx<'_> {
     async fn wake_listeners(&mut self, run: RunId) -> Result<()> {
         let listening = sql::query_scalar("SELECT id FROM tasks WHERE run_id = $1 AND listening").bind(Text(run));
         for Text::<TaskId>(task) in listening.fetch_all(self.db()).await? {
-            self.post(run, OutboxMessage::Decided(task.into())).await?;
+            self.enqueue(run, OutboxMessage::Decided(task.into())).await?;
         }
         Ok(())
     }

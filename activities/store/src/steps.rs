@@ -62,7 +62,7 @@ pub struct NewCall {
 
 impl Store {
     /// Returns the step's stored reply, with the current progress of its calls.
-    pub async fn turn(&self, step: StepId) -> Result<Option<ReplySummary>> {
+    pub async fn reply_summary(&self, step: StepId) -> Result<Option<ReplySummary>> {
         let run = Text(step.run);
         let ordinal = i64::from(step.ordinal);
         let select = sql::query_as("SELECT faulty, sequel FROM steps WHERE run_id = $1 AND ordinal = $2");
@@ -89,9 +89,9 @@ impl Store {
     }
 
     /// Counts tokens that brought no reply.
-    pub async fn charge(&self, run: RunId, usage: Usage) -> Result<()> {
+    pub async fn add_usage(&self, run: RunId, usage: Usage) -> Result<()> {
         let (mut tx, run) = self.begin_on(run).await?;
-        tx.charge(&run, usage).await?;
+        tx.add_usage(&run, usage).await?;
         tx.commit().await
     }
 
@@ -99,7 +99,7 @@ impl Store {
     pub async fn record_step(&self, step: NewStep) -> Result<ReplySummary> {
         let id = step.id;
         self.insert_step(step).await?;
-        Ok(self.turn(id).await?.expect("the step is stored"))
+        Ok(self.reply_summary(id).await?.expect("the step is stored"))
     }
 
     async fn insert_step(&self, step: NewStep) -> Result<()> {
@@ -113,7 +113,7 @@ impl Store {
         let run_id = Text(run.id());
         let ordinal = i64::from(step.id.ordinal);
         let known = sql::query("SELECT 1 FROM steps WHERE run_id = $1 AND ordinal = $2").bind(run_id).bind(ordinal);
-        tx.charge(&run, step.usage).await?;
+        tx.add_usage(&run, step.usage).await?;
         if known.fetch_optional(tx.db()).await?.is_some() {
             return tx.commit().await;
         }
@@ -131,10 +131,10 @@ impl Store {
         }
         for message in &step.mail {
             tx.mark_read(message, Some(&run)).await?;
-            let worded = tx.put(&Packed::inline(&[Part::Text(message.worded())])).await?;
+            let worded = tx.put(&Packed::inline(&[Part::Text(message.to_text())])).await?;
             tx.append(&run, &Role::User, &worded).await?;
         }
-        tx.tell(&run, step.notice).await?;
+        tx.append_notice(&run, step.notice).await?;
         for command in &step.announces {
             let update = sql::query("UPDATE commands SET notice = FALSE WHERE run_id = $1 AND id = $2");
             update.bind(run_id).bind(command).execute(tx.db()).await?;
@@ -184,7 +184,7 @@ impl Store {
             tx.log(&run, EventKind::Warning { message }, None).await?;
         }
 
-        tx.tell(&run, step.schema_violation).await?;
+        tx.append_notice(&run, step.schema_violation).await?;
 
         // All rows are inserted before any is settled, since the last call of a step to be settled moves the step's results into the transcript.
         for ((index, call), arguments) in (0..).zip(&step.calls).zip(&arguments) {
@@ -229,7 +229,7 @@ impl Store {
 
 impl Tx<'_> {
     /// Adds the usage to the run and to all of its ancestors.
-    pub async fn charge(&mut self, run: &LockedRun, usage: Usage) -> Result<()> {
+    pub async fn add_usage(&mut self, run: &LockedRun, usage: Usage) -> Result<()> {
         sql::query(
             "UPDATE runs SET input_tokens = input_tokens + $2, output_tokens = output_tokens + $3, cost_micros = cost_micros + $4
              WHERE id IN (SELECT ancestor_id FROM ancestors WHERE run_id = $1)",
@@ -244,7 +244,7 @@ impl Tx<'_> {
     }
 
     /// Adds a notice from abide to the transcript and to the log.
-    pub async fn tell(&mut self, run: &LockedRun, notice: Option<String>) -> Result<()> {
+    pub async fn append_notice(&mut self, run: &LockedRun, notice: Option<String>) -> Result<()> {
         let Some(text) = notice else { return Ok(()) };
         let notice = self.put(&Packed::inline(&[Part::Text(text)])).await?;
         self.append(run, &Role::User, &notice).await?;

@@ -246,7 +246,7 @@ impl Store {
             tx.log_unused_decisions(&run, &row).await?;
         }
         if let Some(usage) = change.usage {
-            tx.charge(&run, usage).await?;
+            tx.add_usage(&run, usage).await?;
         }
         if change.stops {
             tx.stop_within(&run, step.task).await?;

@@ -74,7 +74,7 @@ impl Store {
     }
 
     /// Whether the token with this id is revoked or expired.
-    pub async fn has_lapsed(&self, id: &str) -> Result<bool> {
+    pub async fn is_revoked_or_expired(&self, id: &str) -> Result<bool> {
         let select = sql::query(
             "SELECT 1 FROM tokens WHERE id = $1 AND (revoked_at IS NOT NULL OR expires_at <= (SELECT now FROM clock))",
         );
@@ -109,7 +109,7 @@ impl Store {
         let select =
             sql::query_as("SELECT id, org FROM runs WHERE id = $1 AND CAST(life AS TEXT) = $2 AND ended_at IS NULL");
         let found = select.bind(run).bind(incarnation).fetch_optional(&self.db.read).await?;
-        if self.has_lapsed(asker).await? {
+        if self.is_revoked_or_expired(asker).await? {
             return Ok(None);
         }
         Ok(found.map(|(Text(run), org)| (run, org, asker.into())))

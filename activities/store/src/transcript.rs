@@ -36,7 +36,7 @@ impl Store {
             sql::query("INSERT INTO compactions VALUES ($1, $2, $3) ON CONFLICT (session_id, position) DO NOTHING");
         insert.bind(session).bind(messages as i64).bind(Text(&summary)).execute(tx.db()).await?;
         sql::query("UPDATE sessions SET context_tokens = 0 WHERE id = $1").bind(session).execute(tx.db()).await?;
-        tx.charge(&run, usage).await?;
+        tx.add_usage(&run, usage).await?;
         tx.log(&run, EventKind::Compacted { messages: messages as u32, usage }, Some(&summary)).await?;
         tx.commit().await
     }

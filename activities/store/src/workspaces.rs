@@ -25,7 +25,7 @@ use crate::{
 
 impl Store {
     /// Returns the key for the digests and the encrypted copies of an organisation's secret files.
-    pub fn mark_key(&self, org: &str) -> Digest {
+    pub fn secret_files_key(&self, org: &str) -> Digest {
         self.keyed_digest(&serde_json::json!(["marks", org]))
     }
 

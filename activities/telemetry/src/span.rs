@@ -106,7 +106,7 @@ impl Span {
     }
 
     /// Makes this the current span while the future runs.
-    pub fn over<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
+    pub fn instrument<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
         work.with_context(self.0.clone().unwrap_or_else(Context::current))
     }
 }

@@ -263,7 +263,7 @@ impl Workspace {
                     workspace.authors.insert(&format!("what {id} left running"), abide_proto::review::Author::Unknown);
                 }
             }
-            let printed = running.output.lock().ends();
+            let printed = running.output.lock().first_and_last_page();
             let blocked = block_watch.explain(code, &printed).await;
             running.output.lock().blocked = blocked.map(|text| mask.text(&text));
             workspace.record_end(run, &id, &running, code).await;

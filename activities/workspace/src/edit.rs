@@ -7,7 +7,7 @@ use abide_proto::{
     review::SnapshotFile,
     workspace::is_secret,
 };
-use abide_workspace_storage::Intent;
+use abide_workspace_storage::PendingFileWrite;
 use memchr::memmem;
 
 use crate::{
@@ -58,7 +58,7 @@ impl Workspace {
         let mark = content.as_ref().map(|content| self.disk.blobs.keyed_digest(&Digest::of_bytes(content)));
         intended.touched.insert(path.clone());
         intended.earlier.extend(earlier.map(|leaf| (path.clone(), leaf)));
-        intended.intents.insert(call.run, Intent { operation: call.operation(), path: path.clone(), mark });
+        intended.intents.insert(call.run, PendingFileWrite { operation: call.operation(), path: path.clone(), mark });
         self.record(&mut state, intended).await?;
 
         let apply = move |disk: &Disk| {
@@ -84,7 +84,7 @@ impl Workspace {
             .get(&call.run)
             .cloned()
             .filter(|intent| intent.operation == call.operation());
-        let Some(Intent { path, mark, .. }) = intent else { return Ok(false) };
+        let Some(PendingFileWrite { path, mark, .. }) = intent else { return Ok(false) };
         let check = move |disk: &Disk| {
             let (root, rest) = disk.layout.locate(&path);
             let _ = root.dir.remove_file(rest.with_file_name(DRAFT_FILE_NAME));

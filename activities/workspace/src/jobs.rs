@@ -97,7 +97,7 @@ jobs! { workspace:
     MaskSecrets = fn mask_secrets(value: Value) -> Value { Ok(workspace.mask().json(&value)) }
     AddSecrets = fn add_secrets(name: String, values: Vec<String>) -> () { workspace.disk.secrets.lock().add(&name, values); Ok(()) }
     FinalChanges = fn final_changes() -> Changes { workspace.final_changes().await }
-    TakeBack = fn take_back(rejected: Vec<Rejection>) -> Vec<String> { workspace.take_back(rejected).await }
+    TakeBack = fn revert_changes(rejected: Vec<Rejection>) -> Vec<String> { workspace.revert_changes(rejected).await }
     Settle = fn settle() -> () { workspace.settle().await }
     Push = fn push(name: String, source: GitSource, branch: String, message: String, time: i64) -> Option<String> { workspace.push(&name, &source, &branch, &message, time).await }
 }

@@ -138,7 +138,7 @@ impl LateReview {
     }
 
     /// Does nothing until each file has a decision. A conflict is recorded, and then nothing is written.
-    pub async fn carry_out(&self) -> Result<()> {
+    pub async fn apply_decisions(&self) -> Result<()> {
         let _only_one = ONE_AT_A_TIME.lock().await;
         let store = &self.store;
         let run = self.run.id;
@@ -243,7 +243,7 @@ impl LateReview {
     /// The run's local folders, beside a managed folder that only this review uses.
     fn open_disk(&self) -> Result<Arc<Disk>> {
         let layout = create_layout(&self.workspace_root, &self.inputs, self.workspace_root.lock_folder(self.run.id)?)?;
-        let blobs = Blobs::new(self.store.clone(), self.store.mark_key(&self.run.org));
+        let blobs = Blobs::new(self.store.clone(), self.store.secret_files_key(&self.run.org));
         Ok(Disk::new(layout, blobs, Mask::new([])))
     }
 }
@@ -272,5 +272,5 @@ async fn finish_if_here(
     if has_local_folder && !review.is_on_this_machine() {
         return Ok(());
     }
-    review.carry_out().await
+    review.apply_decisions().await
 }

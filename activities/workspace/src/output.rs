@@ -44,7 +44,7 @@ impl Output {
     }
 
     /// The first and the last page, which is where errors are.
-    pub fn ends(&self) -> String {
+    pub fn first_and_last_page(&self) -> String {
         format!("{}\n{}", self.page(0).text, self.page(-(PAGE_BYTES as i64)).text)
     }
 

@@ -50,7 +50,7 @@ pub async fn list(
 
 /// Returns a temporary file with the decrypted content. It has no name, and is positioned at its start.
 pub async fn content(store: &(impl ReviewStore + Clone + 'static), org: &str, leaf: SnapshotFile) -> Result<File> {
-    let blobs = Blobs::new(Arc::new(store.clone()), store.mark_key(org));
+    let blobs = Blobs::new(Arc::new(store.clone()), store.secret_files_key(org));
     let read = move || -> Result<File> {
         let mut file = blobs.write_content(&leaf, tempfile::tempfile()?)?;
         file.rewind()?;

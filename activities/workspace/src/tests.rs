@@ -62,7 +62,7 @@ impl StoredRun {
             run: self.id,
             run_spec: self.run_spec.clone(),
             variables: Default::default(),
-            mark_key: self.store.mark_key("default"),
+            mark_key: self.store.secret_files_key("default"),
             begins,
         };
         let deps = WorkspaceDeps {
@@ -137,7 +137,7 @@ impl Project {
     async fn reject(&self, changes: &Changes, decision: FileDecision) -> Vec<String> {
         let overwrites = decision == FileDecision::Overwritten;
         let rejected = changes.files.iter().map(|change| Rejection { change: change.clone(), overwrites });
-        self.workspace.take_back(rejected.collect()).await.unwrap()
+        self.workspace.revert_changes(rejected.collect()).await.unwrap()
     }
 
     /// Each path that can be got back, with its content.

@@ -60,7 +60,7 @@ pub(crate) struct Undo {
 
 impl Workspace {
     /// Returns the files to their baseline. If one cannot be, nothing is written, and the paths in conflict are given.
-    pub async fn take_back(&self, rejected: Vec<Rejection>) -> Result<Vec<String>> {
+    pub async fn revert_changes(&self, rejected: Vec<Rejection>) -> Result<Vec<String>> {
         let state = self.state.lock().await;
         let mut copy = state.clone();
         match self.disk.run_blocking(move |disk| disk.plan_undo(&rejected, &mut copy)).await? {

@@ -54,7 +54,7 @@ pub enum PeerRequest {
         #[serde(default)]
         again: bool,
     },
-    BlockageRaise(Blockage),
+    BlockageRaise(BlockedNotice),
     BlockageResolve,
     /// A negotiation's entries, as they were signed.
     Journal {
@@ -127,7 +127,7 @@ impl PeerRequest {
     }
 
     /// Whether the request needs the permission `run`, because it reaches a model or changes what others see.
-    pub fn acts(&self) -> bool {
+    pub fn needs_run_permission(&self) -> bool {
         use PeerRequest::*;
         self.control().is_some()
             || matches!(self, Send { .. } | Append { .. } | SessionRename { .. } | BlockageRaise(_) | BlockageResolve)
@@ -176,7 +176,7 @@ pub struct ReceivedMessage {
 }
 
 impl ReceivedMessage {
-    pub fn worded(&self) -> String {
+    pub fn to_text(&self) -> String {
         format_for_model(&self.from, &self.id, self.text.as_deref())
     }
 
@@ -212,7 +212,7 @@ pub fn format_for_model(from: &str, id: &str, text: Option<&str>) -> String {
 
 /// A peer's notice that it cannot continue.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Blockage {
+pub struct BlockedNotice {
     pub scope: String,
     pub reason: String,
     pub needs: String,
@@ -233,7 +233,7 @@ pub struct PeerSnapshot {
     /// The other peers.
     pub peers: BTreeMap<String, Peer>,
     /// The blockages of the other peers that are present, and of any session whose run waits for a person.
-    pub blockages: BTreeMap<String, Blockage>,
+    pub blockages: BTreeMap<String, BlockedNotice>,
     /// The sender and the id of each unread message.
     pub unread: Vec<(String, String)>,
     /// The peer's latest negotiations, each with the number of its entries.

@@ -178,7 +178,7 @@ async fn a_forged_sender_a_replay_and_a_changed_entry_are_each_refused() {
     store.keep_presence("default", "bo/cli", "1", Some(&key.public_key())).await.unwrap();
     let send = async |message| {
         let doer = PeerActor { org: "default", peer: "bo/cli", by: "bo", call: None };
-        match store.carry_out(&doer, PeerAction::Send(message)).await {
+        match store.perform_peer_action(&doer, PeerAction::Send(message)).await {
             Err(Error::Peer(rebuff)) => Some(rebuff.code),
             sent => sent.map(|_| None).unwrap(),
         }

@@ -99,7 +99,7 @@ impl Bearer {
     pub async fn has_expired(&self, store: &Store) -> abide_store::Result<bool> {
         match (&self.sign_in, self.token()) {
             (Some((sign_in, pass)), _) => Ok(store.sign_in(&sign_in.id, *pass).await?.is_none()),
-            (None, Some(token)) => store.has_lapsed(token).await,
+            (None, Some(token)) => store.is_revoked_or_expired(token).await,
             (None, None) => Ok(false),
         }
     }
@@ -114,11 +114,11 @@ impl Bearer {
     fn admit<R: Guarded>(&self, request: &mut R) -> Result<(), Status> {
         self.require_org(request.org())?;
         match (&self.principal, R::NEEDS) {
-            (_, Needs::SignIn(passes)) => match &self.sign_in {
+            (_, AccessRequirement::SignIn(passes)) => match &self.sign_in {
                 Some((_, pass)) if passes.contains(pass) => Ok(()),
                 _ => Err(Status::permission_denied(format!("{} is for the console's own tokens", R::RPC))),
             },
-            (Principal::Owner, _) | (_, Needs::AnyToken) => Ok(()),
+            (Principal::Owner, _) | (_, AccessRequirement::AnyToken) => Ok(()),
             (Principal::Run { run, .. }, _) => {
                 let named = request
                     .run()
@@ -127,19 +127,19 @@ impl Bearer {
                     .map(|named| *named = run.to_string())
                     .ok_or(Status::permission_denied("a run's token can only read that run, and send it events"))
             }
-            (_, Needs::Owner) => Err(Status::permission_denied(format!(
+            (_, AccessRequirement::Owner) => Err(Status::permission_denied(format!(
                 "{} is for all organisations; run it on a worker's own machine",
                 R::RPC
             ))),
-            (_, Needs::OneOf(any)) if any.iter().any(|wanted| self.may(*wanted)) => Ok(()),
-            (_, Needs::OneOf(any)) => self.require(any[0], R::RPC),
+            (_, AccessRequirement::OneOf(any)) if any.iter().any(|wanted| self.may(*wanted)) => Ok(()),
+            (_, AccessRequirement::OneOf(any)) => self.require(any[0], R::RPC),
         }
     }
 }
 
 /// What a token needs in order to make a call.
 #[derive(Clone, Copy)]
-pub enum Needs {
+pub enum AccessRequirement {
     AnyToken,
     OneOf(&'static [Permission]),
     Owner,
@@ -149,7 +149,7 @@ pub enum Needs {
 /// The access rule of one RPC, implemented for its request.
 pub trait Guarded {
     const RPC: &str;
-    const NEEDS: Needs;
+    const NEEDS: AccessRequirement;
 
     fn org(&mut self) -> &mut String;
 
@@ -168,7 +168,7 @@ macro_rules! guards {
     ($($request:ident: $needs:expr $(, or its $run:ident)? $(, audits |$it:pat_param| $subject:expr)?;)*) => {$(
         impl Guarded for $request {
             const RPC: &str = stringify!($request).split_at(stringify!($request).len() - "Request".len()).0;
-            const NEEDS: Needs = $needs;
+            const NEEDS: AccessRequirement = $needs;
 
             fn org(&mut self) -> &mut String {
                 &mut self.org
@@ -186,15 +186,15 @@ macro_rules! guards {
     )*};
 }
 
-const READ: Needs = Needs::OneOf(&[Read]);
-const RUN: Needs = Needs::OneOf(&[Permission::Run]);
-const APPROVE: Needs = Needs::OneOf(&[Approve]);
-const APPLY: Needs = Needs::OneOf(&[Apply]);
-const ADMIN: Needs = Needs::OneOf(&[Admin]);
+const READ: AccessRequirement = AccessRequirement::OneOf(&[Read]);
+const RUN: AccessRequirement = AccessRequirement::OneOf(&[Permission::Run]);
+const APPROVE: AccessRequirement = AccessRequirement::OneOf(&[Approve]);
+const APPLY: AccessRequirement = AccessRequirement::OneOf(&[Apply]);
+const ADMIN: AccessRequirement = AccessRequirement::OneOf(&[Admin]);
 
 guards! {
-    GetStatusRequest: Needs::AnyToken;
-    ListVariablesRequest: Needs::OneOf(&[Read, Apply]);
+    GetStatusRequest: AccessRequirement::AnyToken;
+    ListVariablesRequest: AccessRequirement::OneOf(&[Read, Apply]);
 
     GetRunRequest: READ, or its run;
     GetTreeRequest: READ, or its run;
@@ -252,12 +252,12 @@ guards! {
     ListAuditRequest: ADMIN;
 
     CreateSignInRequest: READ;
-    RedeemSignInRequest: Needs::SignIn(&[SignInSecret::Link]), audits |_| "the console".to_owned();
-    GetSignInRequest: Needs::SignIn(&[SignInSecret::Key]);
-    EndSignInRequest: Needs::SignIn(&[SignInSecret::Key]);
+    RedeemSignInRequest: AccessRequirement::SignIn(&[SignInSecret::Link]), audits |_| "the console".to_owned();
+    GetSignInRequest: AccessRequirement::SignIn(&[SignInSecret::Key]);
+    EndSignInRequest: AccessRequirement::SignIn(&[SignInSecret::Key]);
 
-    CollectGarbageRequest: Needs::Owner, audits |it| (!it.dry_run).then(|| it.keep_seconds.map_or("content".into(), |keep| format!("runs older than {keep} s{}", if it.all_orgs { " in all organisations" } else { "" })));
-    ResealRequest: Needs::Owner, audits |_| "all secrets".to_owned();
+    CollectGarbageRequest: AccessRequirement::Owner, audits |it| (!it.dry_run).then(|| it.keep_seconds.map_or("content".into(), |keep| format!("runs older than {keep} s{}", if it.all_orgs { " in all organisations" } else { "" })));
+    ResealRequest: AccessRequirement::Owner, audits |_| "all secrets".to_owned();
 }
 
 /// The service. It has its [`Api`] only through [`Self::guarded`].
@@ -290,7 +290,7 @@ impl GuardedService {
                 Span::serving(header("traceparent"), &format!("abide.v1.AbideService/{}", R::RPC))
             };
             span.set("rpc.system", "grpc").set("rpc.method", R::RPC);
-            let answer = span.over(Box::pin(self.audited(bearer, request, work))).await;
+            let answer = span.instrument(Box::pin(self.audited(bearer, request, work))).await;
             answer.inspect_err(|status| span.fail(format!("{:?}", status.code())))
         };
         let answer = answer.await;

@@ -35,7 +35,7 @@ impl Api {
         let ask: PeerRequest = serde_json::from_str(&request.ask_json)
             .map_err(|error| Status::invalid_argument(format!("`ask_json` cannot be read: {error}")))?;
         let wait = Duration::from_millis(request.wait_ms.into());
-        if ask.acts() {
+        if ask.needs_run_permission() {
             self.bearer.require(Permission::Run, "this")?;
         }
         if wait > LONGEST_CLIENT_WAIT {

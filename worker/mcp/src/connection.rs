@@ -43,7 +43,7 @@ impl Connection {
         }
     }
 
-    pub async fn news(&self) -> Option<PeerSnapshot> {
+    pub async fn peer_snapshot(&self) -> Option<PeerSnapshot> {
         let answer = self
             .environment
             .connect_if_running()

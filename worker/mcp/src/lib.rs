@@ -121,7 +121,7 @@ async fn notify(connection: &Connection, host: &Peer<RoleServer>, mut wanted: wa
         let mut dispatcher = Dispatcher::new(subscription);
         let rounds = async {
             loop {
-                if let Some(news) = connection.news().await {
+                if let Some(news) = connection.peer_snapshot().await {
                     dispatcher.round(news, began.elapsed(), push).await;
                 }
                 sleep(POLL_INTERVAL).await;

@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use abide_peers::{Blockage, PeerSnapshot};
+use abide_peers::{BlockedNotice, PeerSnapshot};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -106,7 +106,7 @@ impl Dispatcher {
         }
         let scopes = &self.subscription.scopes;
         for (topic, here, there) in [(Topic::Unblocked, known, news), (Topic::Blocked, news, known)] {
-            for (peer, blockage @ Blockage { scope, reason, needs }) in &here.blockages {
+            for (peer, blockage @ BlockedNotice { scope, reason, needs }) in &here.blockages {
                 if there.blockages.get(peer) != Some(blockage) && (scopes.is_empty() || scopes.contains(scope)) {
                     add(topic, json!({"peer": peer, "scope": scope, "reason": reason, "needs": needs}));
                 }
@@ -125,7 +125,7 @@ mod tests {
 
     fn busy() -> PeerSnapshot {
         let blocked =
-            |scope: &str| (scope.into(), Blockage { scope: scope.into(), reason: "r".into(), needs: "n".into() });
+            |scope: &str| (scope.into(), BlockedNotice { scope: scope.into(), reason: "r".into(), needs: "n".into() });
         PeerSnapshot {
             peers: [("b".into(), Peer { peer: "b".into(), agent: None, name: None, can_sign: true })].into(),
             blockages: ["deploy", "person"].map(blocked).into(),

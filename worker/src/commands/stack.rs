@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::{
     autostart,
-    local::{at_login, daemon, daemon::Inheritance, dev_server::DevServer, home::Home},
+    local::{at_login, daemon, daemon::InheritedSettings, dev_server::DevServer, home::Home},
 };
 
 pub async fn up(globals: &Globals, at_login: bool) -> Result<Exit> {
@@ -18,7 +18,7 @@ pub async fn up(globals: &Globals, at_login: bool) -> Result<Exit> {
             file.display()
         ));
     }
-    let endpoint = autostart::endpoint(Home::from_env()?, Inheritance::All);
+    let endpoint = autostart::endpoint(Home::from_env()?, InheritedSettings::All);
     let before = endpoint.try_connect().await?;
     let status = endpoint.open().await?.status;
     endpoint.check_same_temporal(&status)?;

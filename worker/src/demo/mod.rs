@@ -31,7 +31,7 @@ use tokio::{
 
 use crate::{
     autostart,
-    local::{daemon, daemon::Inheritance, dev_server::DevServer, home::Home},
+    local::{daemon, daemon::InheritedSettings, dev_server::DevServer, home::Home},
 };
 
 const AGENT: &str = include_str!("../../../examples/refund.yaml");
@@ -63,7 +63,7 @@ async fn run_scenario(globals: &Globals, folder: &Path, home: &Home) -> Result<E
     print("An agent refunds an order, and its worker is killed in the middle of the refund.");
     print("Temporal, the shop's MCP server and the crash are real. The model is scripted, so you need no key.");
 
-    let endpoint = autostart::endpoint(home.clone(), Inheritance::NoProvidersOrCluster);
+    let endpoint = autostart::endpoint(home.clone(), InheritedSettings::NoProvidersOrCluster);
     let mut watch =
         RunWatch::open(globals, &endpoint, start(&endpoint, folder).await?, Some(View::Debug), true).await?;
     heading(&format!("1. A customer writes: \"{MESSAGE}\""));

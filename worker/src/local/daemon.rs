@@ -24,7 +24,7 @@ pub fn worker_lock(home: &Home) -> Lock {
 
 /// What a worker keeps of the settings of the shell that starts it.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Inheritance {
+pub enum InheritedSettings {
     All,
     /// For a worker that nobody asked for: later runs must not pick up the keys that one shell happened to hold.
     NoProviders,
@@ -39,8 +39,8 @@ pub struct StartingWorker {
     log_offset: u64,
 }
 
-pub async fn start(home: &Home, settings: Inheritance) -> Result<StartingWorker> {
-    let alone = settings == Inheritance::NoProvidersOrCluster;
+pub async fn start(home: &Home, settings: InheritedSettings) -> Result<StartingWorker> {
+    let alone = settings == InheritedSettings::NoProvidersOrCluster;
     if (alone || !joins_a_cluster()) && DevServer(home).running()?.is_none() {
         // Here, where a person can see the progress.
         temporal_program().await?;
@@ -61,7 +61,7 @@ pub async fn start(home: &Home, settings: Inheritance) -> Result<StartingWorker>
             command.env_remove(name);
         }
     }
-    if settings != Inheritance::All {
+    if settings != InheritedSettings::All {
         // If its settings cannot be used, the worker says why.
         let registry = Config::load(home).and_then(|config| config.registry(home)).unwrap_or_default();
         registry.variables().iter().for_each(|name| _ = command.env_remove(name));

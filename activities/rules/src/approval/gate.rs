@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::{
     ApprovalRecord, ApprovalRequest, PriorApprovals,
-    policy::{Circumstances, PolicyDecision, fill, judge},
+    policy::{PolicyDecision, PolicyInputs, fill, judge},
 };
 use crate::{
     plan::PlannedTool,
@@ -72,7 +72,7 @@ pub fn decide(inputs: GateInputs<'_>) -> GateDecision {
     let change_shown_at = inputs.prior_approvals.change_shown_at();
     let blanket_approval_at = inputs.prior_approvals.blanket_approval_at;
     let unseen_change = if change_shown_at.is_none() { tool.drift.as_ref() } else { None };
-    let circumstances = Circumstances {
+    let circumstances = PolicyInputs {
         // A blanket approval from before a change does not cover the changed tool.
         has_blanket_approval: blanket_approval_at.is_some()
             && (tool.drift.is_none() || blanket_approval_at >= change_shown_at),

@@ -31,7 +31,7 @@ pub(super) fn overrules(layer: PolicySource, other: PolicySource) -> bool {
 
 /// What has happened in the run that bears on a call, apart from the tool's own rules.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Circumstances {
+pub struct PolicyInputs {
     /// A blanket approval covers the tool.
     pub has_blanket_approval: bool,
     /// The tool has changed during the run, and nobody has approved a call of it since.
@@ -61,7 +61,7 @@ struct AppliedRule<'a> {
 /// Decides whether a call needs approval. Without arguments, this tells whether any call of the tool could.
 ///
 /// A rule that still has a condition gates, so the caller evaluates the conditions first.
-pub fn judge(tool: &PlannedTool, arguments: Option<&Value>, circumstances: Circumstances) -> PolicyDecision {
+pub fn judge(tool: &PlannedTool, arguments: Option<&Value>, circumstances: PolicyInputs) -> PolicyDecision {
     let access_question = tool.gate.as_ref().and_then(|(gate, _)| gate.access_question(arguments?));
     let mut rules = Vec::new();
     for source in LAYERS {
@@ -110,7 +110,7 @@ pub fn judge(tool: &PlannedTool, arguments: Option<&Value>, circumstances: Circu
 /// Describes how the policy treats a tool outside any run.
 pub fn report(tool: &PlannedTool, change: ToolChange) -> ReportedTool {
     let definition = &tool.definition;
-    let decision = judge(tool, None, Circumstances::default());
+    let decision = judge(tool, None, PolicyInputs::default());
     let verdict = tool.verdict.as_ref().filter(|verdict| **verdict != Verdict::Failed);
     ReportedTool {
         name: definition.name.clone(),
@@ -156,14 +156,14 @@ mod tests {
         PlannedTool::new("shop", &Default::default(), ToolDefinition::default(), &Default::default())
     }
 
-    fn decide(tool: &PlannedTool, arguments: Value, circumstances: Circumstances) -> (PolicySource, bool) {
+    fn decide(tool: &PlannedTool, arguments: Value, circumstances: PolicyInputs) -> (PolicySource, bool) {
         let PolicyDecision { source, gated, .. } = judge(tool, Some(&arguments), circumstances);
         (source, gated)
     }
 
     #[test]
     fn each_layer_overrules_all_before_it() {
-        type Layer = (fn(&mut PlannedTool, &mut Circumstances), PolicySource, bool);
+        type Layer = (fn(&mut PlannedTool, &mut PolicyInputs), PolicySource, bool);
         let layers: [Layer; 10] = [
             (|tool, _| tool.verdict = Some(Verdict::Failed), PolicySource::Unclassified, true),
             (|tool, _| tool.verdict = Some(Verdict::Cleared), PolicySource::Classifier, false),
@@ -182,7 +182,7 @@ mod tests {
         ];
         for subset in 0..1u32 << layers.len() {
             let (mut tool, mut now, mut expected) =
-                (tool(), Circumstances::default(), (PolicySource::Unclassified, true));
+                (tool(), PolicyInputs::default(), (PolicySource::Unclassified, true));
             for (_, (apply, source, gated)) in layers.iter().enumerate().filter(|(bit, _)| subset >> bit & 1 == 1) {
                 apply(&mut tool, &mut now);
                 expected = (*source, *gated);
@@ -196,7 +196,7 @@ mod tests {
         let mut tool = tool();
         tool.gate = Some((abide_documents::builtin::BuiltinGate::CommandsExcept(vec!["make".into()]), "Run it".into()));
         tool.overrides = from_value(json!([{"tool_name": "", "requires_approval": false}])).unwrap();
-        let leased = Circumstances { has_blanket_approval: true, ..Default::default() };
+        let leased = PolicyInputs { has_blanket_approval: true, ..Default::default() };
         let nothing = json!({"command": "make", "network": false, "read_paths": []});
         assert_eq!(decide(&tool, nothing, leased), (PolicySource::BlanketApproval, false));
         for (name, value, question) in [
@@ -210,7 +210,7 @@ mod tests {
                 (source, gated, fill(&template, "", &arguments).as_str()),
                 (PolicySource::Access, true, question)
             );
-            let approve_all = Circumstances { approve_all: true, ..leased };
+            let approve_all = PolicyInputs { approve_all: true, ..leased };
             assert_eq!(decide(&tool, arguments, approve_all), (PolicySource::ApproveAll, false));
         }
     }
@@ -220,7 +220,7 @@ mod tests {
         let mut tool = tool();
         tool.definition.read_only = Some(true);
         tool.definition.destructive = Some(false);
-        assert_eq!(decide(&tool, json!({}), Circumstances::default()), (PolicySource::Unclassified, true));
+        assert_eq!(decide(&tool, json!({}), PolicyInputs::default()), (PolicySource::Unclassified, true));
         assert!(!tool.is_repeatable());
     }
 

@@ -42,7 +42,7 @@ impl<'a> Access<'a> {
     }
 
     /// Returns the filters that every search for this verb has to be narrowed by.
-    pub fn reach(&self, collection: &Collection, verb: Verb) -> Result<Vec<Filter>, String> {
+    pub fn required_filters(&self, collection: &Collection, verb: Verb) -> Result<Vec<Filter>, String> {
         if self.grant(collection, verb)?.scope == Scope::All {
             return Ok(Vec::new());
         }

@@ -63,7 +63,7 @@ impl Runs {
             && let Some(late) = LateReview::of(&self.store, &self.workspace_root, run).await?
         {
             // This runs in a task, so that a caller who hangs up does not leave the files half taken back.
-            let carried_out = tokio::spawn(async move { late.carry_out().await }).await;
+            let carried_out = tokio::spawn(async move { late.apply_decisions().await }).await;
             carried_out
                 .map_err(|_| Error::internal("taking the files back broke off; the worker's log has more"))??;
         }

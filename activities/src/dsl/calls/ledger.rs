@@ -89,7 +89,7 @@ impl Task<'_> {
         }
         let store = &self.services.store;
         let tool = call_context.tool;
-        let epoch = self.services.admit(self.context).await?.epoch;
+        let epoch = self.services.host_run(self.context).await?.epoch;
         let name = (tool.server.as_str(), tool.definition.name.as_str());
         let arguments = self.context.mask.json(arguments);
         let call =

@@ -84,7 +84,7 @@ impl Task<'_> {
             let mut reply = match reply {
                 Ok(reply) => reply,
                 Err(error) => {
-                    services.store.charge(context.run, usage + model.usage(spent)).await?;
+                    services.store.add_usage(context.run, usage + model.usage(spent)).await?;
                     return Err(self.handle_model_error(error).await?);
                 }
             };

@@ -74,7 +74,7 @@ impl Tx<'_> {
         if parent.stopping {
             return Ok(());
         }
-        self.post(parent.id(), OutboxMessage::Child(report.numbered(run.id(), seq as u32))).await?;
+        self.enqueue(parent.id(), OutboxMessage::Child(report.numbered(run.id(), seq as u32))).await?;
 
         let Some(state) = final_state else { return Ok(()) };
         self.log(&parent, EventKind::ChildEnded { run: run.id(), name: run.agent.clone(), state }, None).await?;

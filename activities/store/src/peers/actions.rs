@@ -1,7 +1,7 @@
 //! All that a peer can change. For an agent, the change and its call's result are one transaction, so it is made once.
 
 use abide_peers::{
-    Blockage, Envelope, PeerErrorCode, ReceivedMessage, inbox, negotiation::NegotiationEntry, signing::Signed,
+    BlockedNotice, Envelope, PeerErrorCode, ReceivedMessage, inbox, negotiation::NegotiationEntry, signing::Signed,
 };
 use abide_proto::{
     event::EventKind,
@@ -39,7 +39,7 @@ pub enum PeerAction {
     Send(Signed<Envelope>),
     /// Marks the messages as read. This fails if one of them has been read since it was fetched.
     Read(Vec<ReceivedMessage>),
-    Block(Option<Blockage>),
+    Block(Option<BlockedNotice>),
     Append(Signed<NegotiationEntry>),
     Steer(RunId, String),
     Pause(RunId),
@@ -49,7 +49,7 @@ pub enum PeerAction {
 
 impl Store {
     /// Performs the action, and returns its answer. That is null for a call that has its result already.
-    pub async fn carry_out(&self, actor: &PeerActor<'_>, action: PeerAction) -> Result<Value> {
+    pub async fn perform_peer_action(&self, actor: &PeerActor<'_>, action: PeerAction) -> Result<Value> {
         // It may lock two trees of runs, so it excludes the others that may.
         let mut tx = self.begin().await?;
         let Some(call) = actor.call else {

@@ -8,7 +8,7 @@ mod waits;
 
 use std::collections::BTreeMap;
 
-use abide_peers::{Blockage, PERSON_SCOPE, PRESENCE_LIMIT, Peer, PeerErrorCode, PeerSnapshot, signing::Signer};
+use abide_peers::{BlockedNotice, PERSON_SCOPE, PRESENCE_LIMIT, Peer, PeerErrorCode, PeerSnapshot, signing::Signer};
 use abide_proto::id::SessionId;
 pub use actions::{PeerAction, PeerActor};
 pub use sessions::SessionInfo;
@@ -88,7 +88,7 @@ impl Store {
         }
     }
 
-    pub async fn news(&self, org: &str, me: &str) -> Result<PeerSnapshot> {
+    pub async fn peer_snapshot(&self, org: &str, me: &str) -> Result<PeerSnapshot> {
         let select = "SELECT p.peer, s.agent, s.name, p.public_key IS NOT NULL, p.blockage FROM (
                 SELECT peer FROM presences WHERE org = $1 AND expires_at > (SELECT now FROM clock)
                 UNION SELECT session_id FROM runs WHERE org = $1 AND state IN ('pending', 'running', 'waiting', 'paused')
@@ -141,12 +141,12 @@ impl Store {
 
     /// Returns a blockage for each run that waits for a person. These follow from the runs' states, so none can be left
     /// behind.
-    async fn waits_for_people(&self, org: &str) -> Result<BTreeMap<String, Blockage>> {
+    async fn waits_for_people(&self, org: &str) -> Result<BTreeMap<String, BlockedNotice>> {
         let select = "SELECT session_id, id, agent FROM runs WHERE org = $1 AND state = 'waiting' AND family_id = id
             ORDER BY created_at LIMIT $2";
         let blockage = |(session, run, agent): (String, String, String)| {
             let reason = format!("run {run} of {agent} waits for a person");
-            (session, Blockage { scope: PERSON_SCOPE.into(), reason, needs: "a decision in `abide inbox`".into() })
+            (session, BlockedNotice { scope: PERSON_SCOPE.into(), reason, needs: "a decision in `abide inbox`".into() })
         };
         let waiting = sql::query_as(select).bind(org).bind(MAX_LISTED).fetch_all(&self.db.read).await?;
         Ok(waiting.into_iter().map(blockage).collect())

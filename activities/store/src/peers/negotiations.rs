@@ -61,7 +61,7 @@ async fn load(store: &Store, mut db: sql::QueryTarget<'_>, org: &str, id: String
         "SELECT n.head, e.signed FROM negotiations n LEFT JOIN negotiation_entries e ON e.negotiation_id = n.id
         WHERE n.id = $1 AND n.org = $2 ORDER BY e.seq";
     let rows: Vec<(Text<Digest>, Option<String>)> =
-        sql::query_as(select).bind(&id).bind(org).fetch_all(db.again()).await?;
+        sql::query_as(select).bind(&id).bind(org).fetch_all(db.reborrow()).await?;
     let select = "SELECT k.peer, k.public_key FROM negotiation_parties p JOIN peers k ON k.org = $2 AND k.peer = p.peer
         WHERE p.negotiation_id = $1 AND k.public_key IS NOT NULL";
     let keys = sql::query_as(select).bind(&id).bind(org).fetch_all(db).await?.into_iter().collect();

@@ -45,7 +45,7 @@ impl Store {
             let (mut tx, locked) = self.begin_on(run).await?;
             let update = sql::query("UPDATE vigils SET ended = TRUE WHERE run_id = $1 AND id = $2 AND NOT ended");
             if update.bind(Text(run)).bind(Text(id)).execute(tx.db()).await?.rows_affected() == 1 && !locked.stopping {
-                tx.post(run, OutboxMessage::Decided(id)).await?;
+                tx.enqueue(run, OutboxMessage::Decided(id)).await?;
             }
             tx.commit().await?;
         }

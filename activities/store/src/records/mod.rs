@@ -43,9 +43,9 @@ impl Store {
     /// Returns one page, and how many records match in all.
     pub async fn find_records(&self, datastore: &Datastore, name: &str, query: &Query) -> Result<(Vec<Record>, u64)> {
         let mut db = QueryTarget::from(&self.db.read);
-        let collection = datastore.collection_id(db.again(), name).await?;
-        let selection = Selection::of(db.again(), collection, &query.filters).await?;
-        let page = selection.page(db.again(), query.order.as_ref(), query.limit, query.offset).await?;
+        let collection = datastore.collection_id(db.reborrow(), name).await?;
+        let selection = Selection::of(db.reborrow(), collection, &query.filters).await?;
+        let page = selection.page(db.reborrow(), query.order.as_ref(), query.limit, query.offset).await?;
         let is_all = query.offset == 0 && page.len() < query.limit as usize;
         let total = if is_all { page.len() as u64 } else { selection.count(db).await? };
         Ok((page.into_iter().map(|(_, record)| record).collect(), total))
@@ -53,8 +53,8 @@ impl Store {
 
     pub async fn count_records(&self, datastore: &Datastore, name: &str) -> Result<u64> {
         let mut db = QueryTarget::from(&self.db.read);
-        let collection = datastore.collection_id(db.again(), name).await?;
-        Selection::of(db.again(), collection, &[]).await?.count(db).await
+        let collection = datastore.collection_id(db.reborrow(), name).await?;
+        Selection::of(db.reborrow(), collection, &[]).await?.count(db).await
     }
 
     /// Returns the newest first, each with its sequence number. The next page is before the last of those numbers.
@@ -66,8 +66,8 @@ impl Store {
         limit: u32,
     ) -> Result<Vec<(i64, Record)>> {
         let mut db = QueryTarget::from(&self.db.read);
-        let collection = datastore.collection_id(db.again(), name).await?;
-        Selection::of(db.again(), collection, &[]).await?.before(before).page(db, None, limit, 0).await
+        let collection = datastore.collection_id(db.reborrow(), name).await?;
+        Selection::of(db.reborrow(), collection, &[]).await?.before(before).page(db, None, limit, 0).await
     }
 
     /// Deletes in small transactions, so that runs go on meanwhile. Returns how many records there were.

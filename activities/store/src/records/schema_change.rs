@@ -83,9 +83,14 @@ async fn check_stored_records(
     for old_collection in &old.spec.collections {
         let slug = &old.slug;
         let name = &old_collection.name;
-        let collection_id = old.collection_id(db.again(), name).await?;
+        let collection_id = old.collection_id(db.reborrow(), name).await?;
         let Ok(collection) = new.collection(name) else {
-            match Selection::of(db.again(), collection_id, &[]).await?.page(db.again(), None, 1, 0).await?.is_empty() {
+            match Selection::of(db.reborrow(), collection_id, &[])
+                .await?
+                .page(db.reborrow(), None, 1, 0)
+                .await?
+                .is_empty()
+            {
                 true => continue,
                 false => return Err(has_records(slug, name)),
             }
@@ -93,11 +98,11 @@ async fn check_stored_records(
         let constraints = Constraints::of(new, collection).map_err(Error::Refused)?.new_since(&old.spec);
         let mut next = (!constraints.is_empty() || !only_widens(old_collection, collection)).then_some(i64::MAX);
         while let Some(before) = next {
-            let selection = Selection::of(db.again(), collection_id, filters).await?.before(before);
-            let page = selection.page(db.again(), None, 200, 0).await?;
+            let selection = Selection::of(db.reborrow(), collection_id, filters).await?.before(before);
+            let page = selection.page(db.reborrow(), None, 200, 0).await?;
             for (_, record) in &page {
                 let verdict = match record.conforms(collection) {
-                    Ok(()) => check_constraints(db.again(), old, &constraints, record).await?,
+                    Ok(()) => check_constraints(db.reborrow(), old, &constraints, record).await?,
                     violation => violation,
                 };
                 verdict.map_err(|why| {

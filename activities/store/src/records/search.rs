@@ -37,7 +37,7 @@ impl<'a> Selection<'a> {
             let probe =
                 sql::query_scalar("SELECT count(*) FROM (SELECT 1 FROM record_keys k WHERE k.collection_id = $1");
             let probe = selection.keys_of(probe.bind(collection), field).push_bind(" LIMIT ", fewest).push(") probe");
-            let count: i64 = probe.fetch_one(db.again()).await?;
+            let count: i64 = probe.fetch_one(db.reborrow()).await?;
             if count < fewest {
                 selection.lead = Some(field.as_str());
                 fewest = count;
@@ -137,9 +137,9 @@ pub(super) async fn check_constraints(
         Err(why) => return Ok(Err(why)),
     };
     for search in searches {
-        let collection = datastore.collection_id(db.again(), &search.collection.name).await?;
-        let selection = Selection::of(db.again(), collection, &search.filters).await?;
-        let found = selection.page(db.again(), None, search.limit(), 0).await?;
+        let collection = datastore.collection_id(db.reborrow(), &search.collection.name).await?;
+        let selection = Selection::of(db.reborrow(), collection, &search.filters).await?;
+        let found = selection.page(db.reborrow(), None, search.limit(), 0).await?;
         if let broken @ Err(_) = check.conclude(&search, found.into_iter().map(|(_, record)| record).collect()) {
             return Ok(broken);
         }

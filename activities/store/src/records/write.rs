@@ -123,7 +123,7 @@ impl Tx<'_> {
         verb: Verb,
         id: &str,
     ) -> Result<Result<(i64, Record), String>> {
-        let filters = match access.reach(collection, verb) {
+        let filters = match access.required_filters(collection, verb) {
             Ok(filters) => [filters, vec![Filter::new("id", Op::Eq, &id.into())]].concat(),
             Err(why) => return Ok(Err(why)),
         };

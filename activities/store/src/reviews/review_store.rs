@@ -13,8 +13,8 @@ use crate::{Result, Store, Watch};
 
 #[async_trait::async_trait]
 impl ReviewStore for Store {
-    fn mark_key(&self, org: &str) -> Digest {
-        self.mark_key(org)
+    fn secret_files_key(&self, org: &str) -> Digest {
+        self.secret_files_key(org)
     }
 
     fn watch_run(&self, run: RunId) -> Box<dyn RunWatch> {

@@ -26,7 +26,7 @@ impl Tx<'_> {
         }
         let launch = sql::query("UPDATE runs SET launched = TRUE WHERE id = $1 AND NOT launched").bind(Text(run));
         if launch.execute(self.db()).await?.rows_affected() == 1 {
-            self.post(run, OutboxMessage::Start).await?;
+            self.enqueue(run, OutboxMessage::Start).await?;
         }
         Ok(())
     }

@@ -159,7 +159,7 @@ pub(crate) enum QueryTarget<'a> {
 
 impl QueryTarget<'_> {
     /// Reborrows the pool or the transaction, so that it can run more than one query.
-    pub fn again(&mut self) -> QueryTarget<'_> {
+    pub fn reborrow(&mut self) -> QueryTarget<'_> {
         match self {
             Self::Pool(pool) => QueryTarget::Pool(pool),
             Self::Sqlite(tx) => QueryTarget::Sqlite(tx),

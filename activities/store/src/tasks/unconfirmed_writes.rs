@@ -47,13 +47,13 @@ pub(super) async fn find(mut db: sql::QueryTarget<'_>, step: &TaskStep) -> Resul
     let round = i64::from(step.round) - 1;
     let select = sql::query_as(SUSPECT_CALLS).bind(Text(step.run)).bind(Text(step.task)).bind(round);
     type Row = (Text<RunId>, i64, i64, Option<Text<CallOutcome>>);
-    let suspects: Vec<Row> = select.fetch_all(db.again()).await?;
+    let suspects: Vec<Row> = select.fetch_all(db.reborrow()).await?;
 
     let mut writes = Vec::new();
     for (Text(run), step, index, outcome) in suspects {
         let call = CallId { run, step: step as u32, index: index as u32 };
         let select = sql::query_as("SELECT state, happened FROM operations WHERE id = $1").bind(Text(call.operation()));
-        let operation: Option<(Text<State>, Option<bool>)> = select.fetch_optional(db.again()).await?;
+        let operation: Option<(Text<State>, Option<bool>)> = select.fetch_optional(db.reborrow()).await?;
         // A read has no entry in the ledger, and neither has a write that never went out.
         let Some((Text(state), happened)) = operation else { continue };
         if let Some(status) = write_status(state, happened, outcome.map(|outcome| outcome.0)) {

@@ -90,7 +90,7 @@ async fn find(
     collection: &Collection,
     Arguments { conditions, order_by, limit, offset, .. }: Arguments,
 ) -> Result<Result<Value, String>> {
-    let query = access.reach(collection, Verb::Read).and_then(|mut filters| {
+    let query = access.required_filters(collection, Verb::Read).and_then(|mut filters| {
         let visible = access.visible(collection);
         for condition in conditions {
             filters.push(condition.filter(&visible)?);

@@ -1,7 +1,7 @@
 //! The built-in tool `task`, which starts a sub-agent and returns its answer.
 
 use abide_contract::CallProgress;
-use abide_dispatch::{Call, CallContext, DispatchOutcome, admit};
+use abide_dispatch::{Call, CallContext, DispatchOutcome, pass_gate};
 use abide_proto::{
     run::{CallOutcome, RunState},
     tool::ToolResult,
@@ -21,7 +21,7 @@ pub async fn call(
     let store = context.store;
     let key = child_key(call.id);
     let Some(child) = store.child(context.run, &key).await? else {
-        if let Some(progress) = admit(store, call_context, call).await? {
+        if let Some(progress) = pass_gate(store, call_context, call).await? {
             return Ok(DispatchOutcome::Progress(progress));
         }
         let text = |key: &str| call.arguments[key].as_str().unwrap_or_default();

@@ -1,7 +1,7 @@
 //! An agent's call of a tool of peers. It is signed with its session's key, which its model never has.
 
 use abide_contract::CallProgress;
-use abide_dispatch::{Call, CallContext, admit};
+use abide_dispatch::{Call, CallContext, pass_gate};
 use abide_peers::{
     Awaited, LONGEST_AGENT_WAIT, PeerError, PeerErrorCode, PeerIdentity, PeerRequest, PeerTool, PeerTransport,
 };
@@ -26,7 +26,7 @@ pub async fn call(
     call_context: &CallContext<'_>,
 ) -> Result<CallProgress> {
     let store = context.store;
-    if let Some(held) = admit(store, call_context, call).await? {
+    if let Some(held) = pass_gate(store, call_context, call).await? {
         return Ok(held);
     }
     // This is read first, so that the answer cannot date from before the wait's end.

@@ -32,10 +32,10 @@ pub(super) async fn of_session(store: &Store, session: SessionId, Paging { view,
     let mut turn = number(turn)?;
     let mut seq = number(seq)?;
     let mut more = false;
-    while let Some(run) = store.run_in_turn(session, turn).await? {
+    while let Some(run) = store.run_at_position(session, turn).await? {
         let has_ended = store.run(run).await?.state.is_final();
         more = page.fill(store, run, &mut seq).await?;
-        if more || !has_ended || store.run_in_turn(session, turn + 1).await?.is_none() {
+        if more || !has_ended || store.run_at_position(session, turn + 1).await?.is_none() {
             break;
         }
         (turn, seq) = (turn + 1, 0);

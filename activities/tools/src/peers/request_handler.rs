@@ -32,9 +32,9 @@ impl PeerRequestHandler<'_> {
         let complete = |answer| Ok((answer, None));
         let action = match ask {
             PeerRequest::Address { name } => return complete(store.address(org, me, &name).await?.into()),
-            PeerRequest::News => return complete(json!(store.news(org, me).await?)),
+            PeerRequest::News => return complete(json!(store.peer_snapshot(org, me).await?)),
             PeerRequest::PeersList => {
-                let news = store.news(org, me).await?;
+                let news = store.peer_snapshot(org, me).await?;
                 let peers = news.peers.values().map(|peer| {
                     let mut shown = json!(peer);
                     shown["blockage"] = json!(news.blockages.get(&peer.peer));
@@ -102,7 +102,7 @@ impl PeerRequestHandler<'_> {
                 name,
             ),
         };
-        complete(store.carry_out(&self.actor, action).await?)
+        complete(store.perform_peer_action(&self.actor, action).await?)
     }
 
     async fn read_inbox(&self, again: bool) -> Result<(Value, Option<Awaited>)> {
@@ -115,7 +115,7 @@ impl PeerRequestHandler<'_> {
             if again || mail.is_empty() {
                 return Ok((abide_peers::inbox(mail), (!again).then_some(Awaited::Message)));
             }
-            match store.carry_out(&self.actor, PeerAction::Read(mail)).await {
+            match store.perform_peer_action(&self.actor, PeerAction::Read(mail)).await {
                 Err(Error::Peer(error)) if error.code == PeerErrorCode::Stale => {}
                 answer => return Ok((answer?, None)),
             }

@@ -13,4 +13,4 @@ pub use blob_store::BlobStore;
 pub use command::{Command, CommandState};
 pub use journal::{Journal, JournalRequest};
 pub use review_store::{ReviewStore, RunWatch};
-pub use snapshot::{Intent, Snapshot};
+pub use snapshot::{PendingFileWrite, Snapshot};

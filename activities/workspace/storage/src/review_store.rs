@@ -15,7 +15,7 @@ use crate::{BlobStore, Snapshot};
 #[async_trait::async_trait]
 pub trait ReviewStore: BlobStore {
     /// Returns the key for the digests and the encrypted copies of an organisation's secret files.
-    fn mark_key(&self, org: &str) -> Digest;
+    fn secret_files_key(&self, org: &str) -> Digest;
     /// Call this before reading what is to be watched, so that no change is missed.
     fn watch_run(&self, run: RunId) -> Box<dyn RunWatch>;
 

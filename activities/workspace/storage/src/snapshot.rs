@@ -23,7 +23,7 @@ pub struct Snapshot {
     /// The earlier content of the touched paths that the baseline ignores.
     pub earlier: BTreeMap<String, SnapshotFile>,
     /// The latest intent of the run, and of each of its sub-agents.
-    pub intents: BTreeMap<RunId, Intent>,
+    pub intents: BTreeMap<RunId, PendingFileWrite>,
     #[serde(default)]
     pub authorship: Authorship,
     #[serde(default)]
@@ -49,7 +49,7 @@ impl Snapshot {
 
 /// What a file tool was last about to do. After a crash, the file tells whether it did.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Intent {
+pub struct PendingFileWrite {
     pub operation: OperationId,
     pub path: String,
     /// A keyed digest of the new content. A deletion has none.

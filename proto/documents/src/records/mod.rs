@@ -48,7 +48,7 @@ impl Record {
             }
             match (collection.field(name)?, value) {
                 (_, Value::Null) => self.0.shift_remove(name),
-                (field, value) => self.0.insert(name.clone(), field.admit(value)?),
+                (field, value) => self.0.insert(name.clone(), field.check_value(value)?),
             };
         }
         self.0.insert("updated_at".into(), value::instant(now));
@@ -62,7 +62,7 @@ impl Record {
     pub fn conforms(&self, collection: &Collection) -> Result<(), String> {
         for (name, value) in self.fields().filter(|(name, _)| !SYSTEM_FIELDS.contains(name)) {
             let field = collection.field(name).map_err(|_| format!("it has a value for `{name}`, which is gone"))?;
-            if field.admit(value)? != *value {
+            if field.check_value(value)? != *value {
                 return Err(format!("`{name}` is not written as its type is stored"));
             }
         }

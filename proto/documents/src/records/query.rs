@@ -94,7 +94,7 @@ impl Condition {
             _ if value.is_null() => return Err(format!("`{op}` needs `value`; for an empty field, use `is_null`")),
             _ => std::slice::from_ref(value),
         };
-        let keys = operands.iter().map(|value| Ok(key(&field.comparable()?.admit(value)?)));
+        let keys = operands.iter().map(|value| Ok(key(&field.comparable()?.check_value(value)?)));
         Ok(Filter { field: field.name.clone(), op: *op, keys: keys.collect::<Result<_, String>>()? })
     }
 }

@@ -83,7 +83,7 @@ impl FieldType {
 
 impl Field {
     /// Checks the value's type, and returns the value as it would be stored.
-    pub fn admit(&self, value: &Value) -> Result<Value, String> {
+    pub fn check_value(&self, value: &Value) -> Result<Value, String> {
         let name = &self.name;
         let value =
             self.kind.normalize(value).ok_or_else(|| format!("`{name}` must be {}", self.kind.expectation()))?;
@@ -96,8 +96,8 @@ impl Field {
     /// Does the same for a value from YAML, where `1` may well mean text.
     pub fn normalize_yaml_value(&self, value: &Value) -> Result<Value, String> {
         match (self.kind, value) {
-            (FieldType::String, Value::Number(_) | Value::Bool(_)) => self.admit(&value.to_string().into()),
-            _ => self.admit(value),
+            (FieldType::String, Value::Number(_) | Value::Bool(_)) => self.check_value(&value.to_string().into()),
+            _ => self.check_value(value),
         }
     }
 
