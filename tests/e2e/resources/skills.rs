@@ -37,7 +37,7 @@ async fn a_folder_is_mounted_read_only_with_its_run_bits() {
     let expected = [
         "Run scripts/fill.\n\n[This skill has the files forms.yaml, scripts/fill.",
         "filled",
-        "Permission denied",
+        "Read-only file system",
         "no: document",
         "kind: McpServer",
     ];
