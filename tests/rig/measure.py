@@ -44,7 +44,7 @@ def parse_args() -> argparse.Namespace:
     add = parser.add_argument
     add("--venvs", type=Path, required=True, help="one virtualenv per peer")
     add("--abide", type=Path, required=True, help="a build with the profile `dist`")
-    add("--floor", type=Path, required=True, help="the example `floor`, built with the profile `dist`")
+    add("--floor", type=Path, required=True, help="the example `floor`, with the same profile")
     add("--temporal", default="temporal", help="the Temporal CLI")
     labels = [*USES_TEMPORAL, *VARIANTS]
     usual = sorted(label for label in labels if not label.endswith("+rollover"))
