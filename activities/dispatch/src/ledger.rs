@@ -274,6 +274,10 @@ impl<'a, S: DispatchStore> Captured<'a, S> {
         Digest::of_json(&arguments_with_key(self.call, self.idempotency.as_ref()))
     }
 
+    pub fn server_replays_errors(&self) -> bool {
+        self.idempotency.as_ref().is_some_and(|idempotency| idempotency.replays_errors)
+    }
+
     pub fn completed(&self, result: ToolResult) -> Settlement {
         Settlement::Completed(with_edit_notice(self.call, result))
     }

@@ -77,10 +77,12 @@ fn settlement_of_resend<S: DispatchStore>(
     history: SendHistory,
 ) -> Settlement {
     let again = |why: String, retry_after| Settlement::Resend(why, wait_before_resend(history.resends, retry_after));
+    let answered = |details| ErrorDetails { server_replays_errors: captured.server_replays_errors(), ..details };
     let (result, details) = match report {
         SendReport::Answered(result) if result.outcome == CallOutcome::Ok => return captured.completed(result),
-        SendReport::Answered(result) => (result, ErrorDetails::default()),
-        SendReport::AnsweredWithError(result, details) => (result, details),
+        SendReport::Answered(result) => (result, answered(ErrorDetails::default())),
+        SendReport::AnsweredWithError(result, details) => (result, answered(details)),
+        // A refusal has not reached the tool, so it is never a stored answer.
         SendReport::Refused(why) => (ToolResult::text(CallOutcome::Error, why), ErrorDetails::default()),
         SendReport::NotSent(why) | SendReport::Lost(why) => return again(why, None),
         SendReport::Throttled { retry_after } => return again("the server limits its rate".into(), retry_after),

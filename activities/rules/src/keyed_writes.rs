@@ -1,7 +1,7 @@
 //! What an error means for a write that has an idempotency key, and how long the write waits before it is sent again.
 //!
 //! Most servers check credentials and rate limits before they look at the key. So an error that answers a resend says
-//! nothing about an earlier send, unless the server marks it as the stored answer.
+//! nothing about an earlier send, unless the server marks it as the stored answer, or is declared to replay its errors.
 
 use std::time::Duration;
 
@@ -25,6 +25,21 @@ const IN_PROGRESS_PHRASES: [&str; 5] =
     ["in progress", "in-progress", "in_progress", "still processing", "being processed"];
 /// Resend answers 409 with this code if it knows the key with another body. Waiting does not change that.
 const KEY_MISMATCH_CODE: &str = "invalid_idempotent_request";
+/// An error with one of these may come from a check of credentials or limits, which is made before the key is looked up.
+const EARLY_CHECK_PHRASES: [&str; 12] = [
+    "unauthori",
+    "authenticat",
+    "forbidden",
+    "permission",
+    "credential",
+    "api key",
+    "api_key",
+    "token",
+    "rate limit",
+    "rate_limit",
+    "too many requests",
+    "quota",
+];
 const MAX_SUGGESTIONS: usize = 5;
 
 /// What a connection knows of an error, besides its text.
@@ -38,6 +53,8 @@ pub struct ErrorDetails {
     pub is_in_progress: bool,
     /// The answer does not say whether the request has run, whatever its status is.
     pub is_inconclusive: bool,
+    /// The tool's declaration says that its server replays errors without a mark.
+    pub server_replays_errors: bool,
 }
 
 impl ErrorDetails {
@@ -81,6 +98,10 @@ pub fn after_error(details: ErrorDetails, text: &str, history: SendHistory) -> A
         None => !details.is_replayed && has_any(&NO_ANSWER_PHRASES),
     };
     let max_errors = if is_inconclusive { MAX_ERRORS_UNTIL_FAILURE } else { MAX_ERRORS_UNTIL_REFUSAL };
+    let may_precede_lookup = match status {
+        Some(status) => matches!(status, ..400 | 401 | 403 | 407),
+        None => has_any(&EARLY_CHECK_PHRASES),
+    };
     match status {
         // Stripe stores a 500 like any other answer, and says that such a request may have had effects.
         _ if details.is_replayed && is_inconclusive => AfterError::GiveUp,
@@ -91,6 +112,7 @@ pub fn after_error(details: ErrorDetails, text: &str, history: SendHistory) -> A
         _ if text.contains(KEY_MISMATCH_CODE) => AfterError::GiveUp,
         Some(409 | 425 | 429) => AfterError::Resend,
         _ if has_any(&IN_PROGRESS_PHRASES) => AfterError::Resend,
+        _ if details.server_replays_errors && !is_inconclusive && !may_precede_lookup => AfterError::Accept,
         _ if history.counted_errors + 1 < max_errors => AfterError::ResendAndCount,
         _ => AfterError::GiveUp,
     }
@@ -175,6 +197,20 @@ mod tests {
             assert_eq!(decisions(http(status, Some("true")), ""), [Accept; 3], "{status}");
         }
         assert_eq!(decisions(ErrorDetails::default(), "Invalid API key"), [Accept, ResendAndCount, GiveUp]);
+    }
+
+    #[test]
+    fn an_error_that_the_server_is_declared_to_replay_is_the_result() {
+        let declared = |status| ErrorDetails { status, server_replays_errors: true, ..Default::default() };
+        for status in [None, Some(400), Some(402), Some(404), Some(422)] {
+            assert_eq!(decisions(declared(status), "The card was declined."), [Accept; 3], "{status:?}");
+        }
+        for (status, text) in [(Some(401), ""), (Some(403), ""), (None, "Invalid API key"), (None, "Quota exceeded")] {
+            assert_eq!(decisions(declared(status), text), [Accept, ResendAndCount, GiveUp], "{status:?} {text}");
+        }
+        assert_eq!(decisions(declared(Some(409)), ""), [Accept, Resend, Resend]);
+        assert_eq!(decisions(declared(Some(500)), ""), [ResendAndCount, ResendAndCount, GiveUp]);
+        assert_eq!(decisions(declared(None), "Request timed out"), [ResendAndCount, ResendAndCount, GiveUp]);
     }
 
     #[test]

@@ -24,6 +24,10 @@ pub struct IdempotentTool {
     /// Send the key as `abide/idempotencyKey` in the request's `_meta`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub meta: bool,
+    /// The server answers a repeated key with the error that it has stored, as the IETF's draft has it. The model then gets
+    /// an error that answers a resend, unless that is about credentials or a limit.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub replays_errors: bool,
     /// How long the server remembers a key, such as `24h`. abide sends a call again only in the first half of that.
     pub window: String,
 }

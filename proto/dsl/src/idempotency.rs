@@ -12,7 +12,7 @@ use crate::{
 };
 
 const METADATA_KEY: &str = "idempotent";
-const FIELDS: [&str; 5] = ["argument", "header", "meta", "quoted", "window"];
+const FIELDS: [&str; 6] = ["argument", "header", "meta", "quoted", "replays_errors", "window"];
 const MIN_WINDOW_MS: i64 = 1000;
 /// A key in one of these would replace what the request needs there.
 const RESERVED_HEADERS: [&str; 7] =
@@ -23,6 +23,9 @@ pub struct Idempotency {
     pub place: KeyPlace,
     /// How long the server remembers a key.
     pub window_ms: i64,
+    /// The server answers a repeated key with the error that it has stored, and does not mark that answer.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub replays_errors: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,6 +69,7 @@ impl Idempotency {
             value => value.as_bool().ok_or(format!("`{name}` must be `true` or `false`")),
         };
         let is_quoted = flag("quoted")?;
+        let replays_errors = flag("replays_errors")?;
         let place = match (&declaration["argument"], &declaration["header"], flag("meta")?) {
             (Value::String(path), Value::Null, false) if !path.split('.').any(str::is_empty) => {
                 KeyPlace::Argument(path.clone())
@@ -85,7 +89,7 @@ impl Idempotency {
             return Err("`quoted` is only for a `header`".into());
         }
         match duration::millis(&declaration["window"]) {
-            Ok(window_ms) if window_ms >= MIN_WINDOW_MS => Ok(Self { place, window_ms }),
+            Ok(window_ms) if window_ms >= MIN_WINDOW_MS => Ok(Self { place, window_ms, replays_errors }),
             _ => {
                 Err("`window` must say how long the server remembers a key, such as `24h`, and be at least `1s`".into())
             }

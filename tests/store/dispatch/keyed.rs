@@ -68,8 +68,12 @@ impl ToolConnection for &Scripted {
 impl Fixture {
     /// A keyed write whose first send has got no answer.
     async fn with_lost_write() -> Self {
+        Self::with_lost_write_of(json!({"meta": true, "window": "1h"})).await
+    }
+
+    async fn with_lost_write_of(declaration: serde_json::Value) -> Self {
         let mut fixture = Self::new(true).await;
-        let server = json!({"idempotent_tools": {"charge": {"meta": true, "window": "1h"}}});
+        let server = json!({"idempotent_tools": {"charge": declaration}});
         let server = serde_json::from_value(server).unwrap();
         fixture.tool = PlannedTool::new("shop", &server, definition(), &Default::default());
         // The long wait keeps a slow machine from reaching the first resend here.
@@ -161,4 +165,14 @@ async fn resends_end_as_unknown_at_the_deadline_at_a_lasting_refusal_and_at_a_ca
     cancelled.store.cancel(run, "ada").await.unwrap();
     cancelled.store.close(cancelled.store.incarnation(run).await.unwrap(), RunEnding::Cancelled).await.unwrap();
     cancelled.assert_is_unknown("the call ended before it could be sent again").await;
+}
+
+#[tokio::test]
+async fn a_lost_error_is_the_result_if_the_server_is_declared_to_replay_errors() {
+    let fixture = Fixture::with_lost_write_of(json!({"meta": true, "window": "1h", "replays_errors": true})).await;
+    let declined = SendReport::Answered(ToolResult::text(CallOutcome::Error, "The card was declined."));
+    let server = Scripted::new([SendReport::Refused("HTTP 404".into()), declined]);
+    assert_ne!(fixture.dispatch_to(&server).await, SETTLED);
+    assert_eq!(fixture.dispatch_to(&server).await, SETTLED);
+    assert_eq!(fixture.outcomes().await, [CallOutcome::Error]);
 }

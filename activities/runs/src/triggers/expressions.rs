@@ -49,6 +49,7 @@ impl Expressions<'_> {
     /// Evaluates an expression that has to give a short text or a number.
     pub async fn name(&self, field: &str, expression: &str) -> DeliveryResult<String> {
         let value = self.value(field, expression).await?;
+        refuse_inserted_null(field, expression, &value)?;
         let name = json::plain(&value);
         if !(value.is_string() || value.is_number()) || name.trim().is_empty() || name.len() > MAX_NAME_BYTES {
             return Err(wrong_value(field, "a number, or a text of 1 to 1,000 bytes", &value));
@@ -72,6 +73,7 @@ impl Expressions<'_> {
     pub async fn delivery_id(&self) -> DeliveryResult<Option<Value>> {
         let Some(expression) = &self.spec.delivery_id else { return Ok(None) };
         let id = self.value("delivery_id", expression).await?;
+        refuse_inserted_null("delivery_id", expression, &id)?;
         if !can_identify(&id) {
             return Err(wrong_value("delivery_id", "a value that only this delivery has", &id));
         }
@@ -109,6 +111,16 @@ fn can_identify(id: &Value) -> bool {
     }
 }
 
+/// jq writes a missing field into a text as `null`, so all payloads that lack the field would share that text.
+fn refuse_inserted_null(field: &str, expression: &str, value: &Value) -> DeliveryResult<()> {
+    let builds_text = ["\\(", "tostring", "tojson"].iter().any(|syntax| expression.contains(syntax));
+    let mut words = value.as_str().unwrap_or_default().split(|character: char| !character.is_alphanumeric());
+    if builds_text && words.any(|word| word == "null") {
+        return Err(wrong_value(field, "a text in which no field is missing", value));
+    }
+    Ok(())
+}
+
 pub(super) fn is_blank(value: &Value) -> bool {
     value.is_null() || value.as_str().is_some_and(|text| text.trim().is_empty())
 }
@@ -116,4 +128,18 @@ pub(super) fn is_blank(value: &Value) -> bool {
 pub(super) fn wrong_value(field: &str, wanted: &str, value: &Value) -> DeliveryRefusal {
     let shown = abide_proto::message::clip(value.to_string(), 100);
     DeliveryRefusal::Unusable(format!("`{field}` has to give {wanted}, and gave {shown}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_text_that_is_built_from_a_missing_field_names_nothing() {
+        let check = |expression: &str, text: &str| refuse_inserted_null("delivery_id", expression, &json!(text));
+        assert!(check(r#""order-\(.id)""#, "order-null").is_err());
+        assert!(check(".id | tostring", "null").is_err());
+        assert!(check(r#""order-\(.id)""#, "order-annulled").is_ok());
+        assert!(check(".id", "null-7").is_ok());
+    }
 }
