@@ -1,8 +1,8 @@
-//! Tells work in flight when its run may have changed, at a cost that does not grow with each piece of work.
+//! Tells subscribers when a row may have changed, with one polling task for all of them.
 //!
-//! A change by this process signals at once. One task for the whole process looks for the changes of others.
+//! A change by this process signals at once. The polling task looks for the changes of others.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, ops::Bound, sync::Arc, time::Duration};
 
 use abide_proto::id::RunId;
 use parking_lot::Mutex;
@@ -12,60 +12,106 @@ use tokio::{sync::watch, time::sleep};
 use crate::{Result, Store, sql};
 
 const POLL: Duration = Duration::from_millis(250);
-const RUNS_PER_QUERY: usize = 256;
+const IDS_PER_QUERY: usize = 256;
 
-/// The length of a run's log, whether it is stopping, and how many of its tasks are open.
-type RunVersion = (i64, bool, i64);
+/// Which rows are polled, and how often.
+pub(crate) struct Polling {
+    /// Selects each row's id, and a text that changes when its subscribers have to look. It ends where the ids begin.
+    versions: &'static str,
+    every: Duration,
+    /// If there are more rows than this, they take turns.
+    max_rows: usize,
+}
+
+/// Work in flight has to notice a stop soon, however much of it there is.
+pub(crate) const WORKING_RUNS: Polling = Polling {
+    versions: "SELECT id, events || ' ' || stopping || ' '
+                          || (SELECT count(*) FROM tasks t WHERE t.run_id = runs.id AND t.state = 'open')
+               FROM runs WHERE id IN (",
+    every: POLL,
+    max_rows: usize::MAX,
+};
+
+/// Thousands of clients may follow runs that wait for days. On PostgreSQL, polling only makes up for a lost notification.
+pub(crate) const FOLLOWED_RUNS: Polling = Polling {
+    versions: "SELECT id, state || ' ' || COALESCE(stuck, '') || ' '
+                          || (SELECT sum(d.events) FROM ancestors a CROSS JOIN runs d
+                              WHERE a.ancestor_id = runs.id AND d.id = a.run_id)
+               FROM runs WHERE id IN (",
+    every: POLL,
+    max_rows: IDS_PER_QUERY,
+};
+
+pub(crate) const TOKENS_OF_STREAMS: Polling = Polling {
+    versions: "SELECT id, 'in force' FROM tokens
+               WHERE revoked_at IS NULL AND (expires_at IS NULL OR expires_at > (SELECT now FROM clock)) AND id IN (",
+    every: Duration::from_secs(2),
+    max_rows: usize::MAX,
+};
 
 #[derive(Default)]
 pub(crate) struct ChangeSignals(Mutex<Subscriptions>);
 
 #[derive(Default)]
 struct Subscriptions {
-    runs: HashMap<RunId, Subscription>,
+    rows: BTreeMap<String, Subscription>,
     is_polled: bool,
 }
 
 #[derive(Default)]
 struct Subscription {
     signal: watch::Sender<()>,
-    polled_version: Option<RunVersion>,
+    /// This is empty for a row that is gone.
+    polled_version: Option<String>,
 }
 
 impl ChangeSignals {
-    pub fn signal(&self, run: RunId) {
-        if let Some(subscription) = self.0.lock().runs.get(&run) {
+    pub fn signal(&self, id: &str) {
+        if let Some(subscription) = self.0.lock().rows.get(id) {
             subscription.signal.send_replace(());
         }
     }
 
-    /// Returns the runs that have a subscriber. If there is none, the polling task has to end.
-    fn runs_to_poll(&self) -> Vec<RunId> {
+    /// Every subscription to one `ChangeSignals` has to give the same `polling`.
+    pub fn subscribe(self: &Arc<Self>, id: String, polling: &'static Polling, db: &sql::Pool) -> Changes {
         let mut subscriptions = self.0.lock();
-        subscriptions.runs.retain(|_, subscription| !subscription.signal.is_closed());
-        subscriptions.is_polled = !subscriptions.runs.is_empty();
-        subscriptions.runs.keys().copied().collect()
+        let changes = Changes(subscriptions.rows.entry(id).or_default().signal.subscribe());
+        if !std::mem::replace(&mut subscriptions.is_polled, true) {
+            tokio::spawn(poll(db.clone(), self.clone(), polling));
+        }
+        changes
     }
 
-    fn note_version(&self, run: RunId, version: RunVersion) {
-        if let Some(subscription) = self.0.lock().runs.get_mut(&run)
-            && subscription.polled_version.replace(version) != Some(version)
+    /// Returns the next ids that have a subscriber, and begins again after the last. If there is none, the polling task has to end.
+    fn ids_to_poll(&self, after: &str, max_rows: usize) -> Vec<String> {
+        let mut subscriptions = self.0.lock();
+        subscriptions.rows.retain(|_, subscription| !subscription.signal.is_closed());
+        subscriptions.is_polled = !subscriptions.rows.is_empty();
+        let later = subscriptions.rows.range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
+        let earlier = subscriptions.rows.range::<str, _>((Bound::Unbounded, Bound::Included(after)));
+        later.chain(earlier).take(max_rows).map(|(id, _)| id.clone()).collect()
+    }
+
+    fn note_version(&self, id: &str, version: String) {
+        if let Some(subscription) = self.0.lock().rows.get_mut(id)
+            && subscription.polled_version.as_ref() != Some(&version)
         {
+            subscription.polled_version = Some(version);
             subscription.signal.send_replace(());
         }
     }
 }
 
-/// A subscription to one run. Unlike a [`crate::Watch`], it is signalled only if there is a reason to read the run.
-pub struct RunChanges(watch::Receiver<()>);
+/// A subscription to one row. It is signalled only if there is a reason to read the row.
+pub struct Changes(watch::Receiver<()>);
 
-impl RunChanges {
-    /// Returns once the run may have changed since this was last asked.
+impl Changes {
+    /// Returns once the row may have changed since this was last asked.
     pub async fn changed(&mut self) {
         self.0.changed().await.expect("a signal is kept while it has a subscriber");
     }
 
-    /// Whether the run may have changed since this was last asked.
+    /// Whether the row may have changed since this was last asked.
     pub fn has_changed(&mut self) -> bool {
         self.0.borrow_and_update().has_changed()
     }
@@ -78,21 +124,23 @@ impl RunChanges {
 
 impl Store {
     /// Subscribes to the run. The first question reports a change, so that the caller reads the run and misses none.
-    pub fn changes(&self, run: RunId) -> RunChanges {
-        let mut subscriptions = self.live.change_signals.0.lock();
-        let mut changes = RunChanges(subscriptions.runs.entry(run).or_default().signal.subscribe());
+    pub fn changes(&self, run: RunId) -> Changes {
+        let mut changes = self.live.working_runs.subscribe(run.to_string(), &WORKING_RUNS, &self.db.read);
         changes.repeat();
-        if !std::mem::replace(&mut subscriptions.is_polled, true) {
-            tokio::spawn(poll(self.db.read.clone(), self.live.change_signals.clone()));
-        }
         changes
+    }
+
+    /// Subscribes to the token. It is signalled within two seconds of its revocation or its expiry.
+    pub fn token_changes(&self, token: &str) -> Changes {
+        self.live.tokens_of_streams.subscribe(token.to_owned(), &TOKENS_OF_STREAMS, &self.db.read)
     }
 
     /// Whether the run has been told to stop.
     pub async fn is_stopping(&self, run: RunId) -> Result<bool> {
         let select = sql::query_scalar("SELECT stopping FROM runs WHERE id = $1").bind(Text(run));
-        let is_stopping: bool = select.fetch_one(&self.db.read).await?;
-        Ok(is_stopping)
+        let is_stopping: Option<bool> = select.fetch_optional(&self.db.read).await?;
+        // A run that has been erased was stopped first.
+        Ok(is_stopping.unwrap_or(true))
     }
 
     /// Returns once the run has been told to stop.
@@ -113,31 +161,45 @@ impl Store {
     }
 }
 
-async fn poll(db: sql::Pool, signals: Arc<ChangeSignals>) {
+async fn poll(db: sql::Pool, signals: Arc<ChangeSignals>, polling: &Polling) {
+    let mut last_polled = String::new();
     loop {
-        sleep(POLL).await;
-        let runs = signals.runs_to_poll();
-        if runs.is_empty() {
-            return;
-        }
-        for runs in runs.chunks(RUNS_PER_QUERY) {
-            // If this fails, the next pass finds the change.
-            for (Text(run), events, is_stopping, open_tasks) in read_versions(&db, runs).await.unwrap_or_default() {
-                signals.note_version(run, (events, is_stopping, open_tasks));
+        sleep(polling.every).await;
+        let ids = signals.ids_to_poll(&last_polled, polling.max_rows);
+        let Some(last) = ids.last() else { return };
+        last_polled.clone_from(last);
+        for ids in ids.chunks(IDS_PER_QUERY) {
+            // If this fails, a later pass finds the change.
+            let Ok(mut versions) = read_versions(&db, polling, ids).await else { continue };
+            for id in ids {
+                signals.note_version(id, versions.remove(id).unwrap_or_default());
             }
         }
     }
 }
 
-async fn read_versions(db: &sql::Pool, runs: &[RunId]) -> Result<Vec<(Text<RunId>, i64, bool, i64)>> {
-    let mut select = sql::query_as(
-        "SELECT id, events, stopping, (SELECT count(*) FROM tasks t WHERE t.run_id = runs.id AND t.state = 'open')
-         FROM runs WHERE id IN (",
-    );
+async fn read_versions(db: &sql::Pool, polling: &Polling, ids: &[String]) -> Result<BTreeMap<String, String>> {
+    let mut select = sql::query_as::<(String, String)>(polling.versions);
     // Ids are repeated up to a power of two, so that the database has few different statements to prepare.
-    let padded = runs.iter().cycle().take(runs.len().next_power_of_two());
-    for (index, run) in padded.enumerate() {
-        select = select.push_bind(if index == 0 { "" } else { ", " }, Text(*run));
+    let padded = ids.iter().cycle().take(ids.len().next_power_of_two());
+    for (index, id) in padded.enumerate() {
+        select = select.push_bind(if index == 0 { "" } else { ", " }, id);
     }
-    select.push(")").fetch_all(db).await
+    Ok(select.push(")").fetch_all(db).await?.into_iter().collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rows_take_turns_and_one_without_a_subscriber_is_dropped() {
+        let signals = ChangeSignals::default();
+        let subscribe = |id: &str| signals.0.lock().rows.entry(id.into()).or_default().signal.subscribe();
+        let _subscribers = ["a", "c", "d"].map(subscribe);
+        drop(subscribe("b"));
+        assert_eq!(signals.ids_to_poll("", 2), ["a", "c"]);
+        assert_eq!(signals.ids_to_poll("c", 2), ["d", "a"]);
+        assert_eq!(signals.ids_to_poll("c", 9), ["d", "a", "c"]);
+    }
 }

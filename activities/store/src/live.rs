@@ -8,21 +8,16 @@ use std::{
 
 use abide_proto::{event::Delta, id::RunId};
 use parking_lot::{Mutex, MutexGuard};
-use tokio::sync::{Notify, broadcast, mpsc};
+use tokio::sync::{Notify, mpsc};
 
-use crate::{Store, change_signals::ChangeSignals};
+use crate::{
+    Store,
+    change_signals::{ChangeSignals, Changes, FOLLOWED_RUNS},
+    update_queue::{RunUpdate, UpdateQueue},
+};
 
 /// Changes made by other processes are found by looking this often.
 const POLL: Duration = Duration::from_millis(250);
-
-/// What a run's watchers are told.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum RunUpdate {
-    /// The run may have changed.
-    Changed,
-    /// A piece of a reply that is being streamed.
-    Delta(Delta),
-}
 
 /// Carries updates to the other workers of a cluster.
 pub(crate) trait OtherWorkers: Send + Sync {
@@ -37,8 +32,10 @@ pub(crate) trait OtherWorkers: Send + Sync {
 /// The channels that wake this process's watchers and its outbox sender.
 #[derive(Default)]
 pub(crate) struct UpdateChannels {
-    runs: Mutex<HashMap<RunId, broadcast::Sender<RunUpdate>>>,
-    pub change_signals: Arc<ChangeSignals>,
+    runs: Mutex<HashMap<RunId, Vec<Arc<Watcher>>>>,
+    pub working_runs: Arc<ChangeSignals>,
+    followed_runs: Arc<ChangeSignals>,
+    pub tokens_of_streams: Arc<ChangeSignals>,
     pub outbox: Notify,
     /// Notified whenever this process has changed a run.
     pub progress: Notify,
@@ -50,7 +47,7 @@ pub(crate) struct UpdateChannels {
 }
 
 impl UpdateChannels {
-    fn runs(&self) -> MutexGuard<'_, HashMap<RunId, broadcast::Sender<RunUpdate>>> {
+    fn runs(&self) -> MutexGuard<'_, HashMap<RunId, Vec<Arc<Watcher>>>> {
         self.runs.lock()
     }
 
@@ -67,37 +64,45 @@ impl UpdateChannels {
 
     pub fn tell_watchers(&self, run: RunId, update: RunUpdate) {
         if let RunUpdate::Changed = update {
-            self.change_signals.signal(run);
+            self.working_runs.signal(&run.to_string());
         }
-        if let Some(watchers) = self.runs().get(&run) {
-            // The last watcher may just have left.
-            let _ = watchers.send(update);
+        for watcher in self.runs().get(&run).into_iter().flatten() {
+            watcher.queue.lock().push(&update);
+            watcher.has_update.notify_one();
         }
     }
+}
+
+#[derive(Default)]
+struct Watcher {
+    queue: Mutex<UpdateQueue>,
+    has_update: Notify,
 }
 
 /// A subscription to the changes of one run.
 pub struct Watch {
     run: RunId,
     hub: Arc<UpdateChannels>,
-    updates: broadcast::Receiver<RunUpdate>,
-    /// Whether the other workers have been asked for the run's text.
-    is_following: bool,
+    watcher: Arc<Watcher>,
+    /// This is set for a follower, which has no timer of its own.
+    followed: Option<Changes>,
 }
 
 impl Store {
     /// Subscribes to the run. A caller that does so before it reads the run misses no change.
     pub fn watch(&self, run: RunId) -> Watch {
-        let updates = self.live.runs().entry(run).or_insert_with(|| broadcast::channel(128).0).subscribe();
-        Watch { run, hub: self.live.clone(), updates, is_following: false }
+        let watcher = Arc::<Watcher>::default();
+        self.live.runs().entry(run).or_default().push(watcher.clone());
+        Watch { run, hub: self.live.clone(), watcher, followed: None }
     }
 
-    /// Does the same as [`Self::watch`], and also asks the other workers for the text that they stream for the run.
+    /// Does the same as [`Self::watch`] for a client, which may wait for days. It also asks the other workers for the text that
+    /// they stream for the run.
     pub fn follow(&self, run: RunId) -> Watch {
         let mut watch = self.watch(run);
+        watch.followed = Some(self.live.followed_runs.subscribe(run.to_string(), &FOLLOWED_RUNS, &self.db.read));
         if let Some(other_workers) = &self.live.other_workers {
             other_workers.follow(run);
-            watch.is_following = true;
         }
         watch
     }
@@ -111,25 +116,40 @@ impl Store {
 
 impl Watch {
     pub async fn next(&mut self) -> RunUpdate {
-        // A watcher that lagged has lost deltas, but the finished message has their text.
-        tokio::time::timeout(POLL, self.updates.recv()).await.ok().and_then(Result::ok).unwrap_or(RunUpdate::Changed)
+        loop {
+            if let Some(update) = self.watcher.queue.lock().pop() {
+                return update;
+            }
+            let poll = async {
+                match &mut self.followed {
+                    Some(changes) => changes.changed().await,
+                    None => tokio::time::sleep(POLL).await,
+                }
+            };
+            tokio::select! {
+                biased;
+                () = self.watcher.has_update.notified() => {}
+                () = poll => return RunUpdate::Changed,
+            }
+        }
     }
 
     pub async fn changed(&mut self) {
-        let _ = tokio::time::timeout(POLL, async { while let Ok(RunUpdate::Delta(_)) = self.updates.recv().await {} })
-            .await;
+        let _ = tokio::time::timeout(POLL, async { while self.next().await != RunUpdate::Changed {} }).await;
     }
 }
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        if self.is_following
+        if self.followed.is_some()
             && let Some(other_workers) = &self.hub.other_workers
         {
             other_workers.unfollow(self.run);
         }
         let mut runs = self.hub.runs();
-        if runs.get(&self.run).is_some_and(|watchers| watchers.receiver_count() == 1) {
+        let watchers = runs.entry(self.run).or_default();
+        watchers.retain(|watcher| !Arc::ptr_eq(watcher, &self.watcher));
+        if watchers.is_empty() {
             runs.remove(&self.run);
         }
     }
