@@ -99,7 +99,7 @@ pub fn after_error(details: ErrorDetails, text: &str, history: SendHistory) -> A
     };
     let max_errors = if is_inconclusive { MAX_ERRORS_UNTIL_FAILURE } else { MAX_ERRORS_UNTIL_REFUSAL };
     let may_precede_lookup = match status {
-        Some(status) => matches!(status, ..400 | 401 | 403 | 407),
+        Some(status) => status < 400 || matches!(status, 401 | 403 | 407),
         None => has_any(&EARLY_CHECK_PHRASES),
     };
     match status {

@@ -67,7 +67,8 @@ impl ContentAccess<'_> {
     pub async fn known(&self, digests: Vec<Digest>) -> Result<Vec<Digest>> {
         let digests = BTreeSet::from_iter(digests);
         let foreign = self.store.blobs_not_granted(self.sandbox, &digests, BlobGrant::Blob).await?;
-        self.store.known_blobs(digests.difference(&foreign).collect::<Vec<_>>()).await
+        let store = self.store.holding_for(abide_store::ContentHolder::Sandbox(self.sandbox));
+        store.known_blobs(digests.difference(&foreign).collect::<Vec<_>>()).await
     }
 
     /// The refusal is the same whether or not the store has the content.

@@ -153,7 +153,7 @@ impl Sandbox {
         send(&to, Part::Job(job)).await?;
         let mut from = client.work(ReceiverStream::new(parts)).await.ok()?.into_inner();
         let work_response::Part::OrderJson(order) = from.message().await.ok()??.part? else { return None };
-        let result = match from_json(order) {
+        let result = match serde_json::from_str(&order) {
             Err(_) => encode(Err::<(), _>(version_mismatch())),
             Ok(JobRequest::Open { incarnation, run_info, secrets }) => {
                 encode(self.open(incarnation, &run_info, secrets).await)

@@ -57,6 +57,14 @@ impl SandboxRegistry {
         Ok(())
     }
 
+    /// Removes the sandboxes that the store does not know, such as those of erased sessions.
+    pub async fn remove_leaked(&self) -> Result<()> {
+        for (name, state) in timeout(RUNTIME_LIMIT, self.0.settings.driver.list()).await?? {
+            self.clean_up_if_unused(&name, state, self.0.settings.idle_limit).await?;
+        }
+        Ok(())
+    }
+
     /// Cleans up a connect workflow's sandbox as soon as its work is done. If this fails, the reaper does it later.
     pub async fn clean_up_now(&self, scope: &SandboxScope) {
         let _ = self.clean_up_if_unused(&scope.name, State::Running, Duration::ZERO).await;

@@ -49,7 +49,7 @@ impl SandboxRegistry {
 
     async fn put_blobs(&self, name: &str, blobs: Vec<Vec<u8>>) -> Result<(), Error> {
         let digests = blobs.iter().map(|blob| Digest::of_bytes(blob)).collect();
-        self.0.store.put_blobs(blobs).await?;
+        self.0.store.holding_for(abide_store::ContentHolder::Sandbox(name)).put_blobs(blobs).await?;
         self.content_access(name).grant(&digests).await
     }
 
@@ -148,7 +148,7 @@ impl SandboxService for SandboxRegistry {
     async fn keep(&self, request: Request<KeepRequest>) -> Reply<KeepResponse> {
         let (name, KeepRequest { instance, request_json, blobs }) = self.authenticate(request).await?;
         let store = &self.0.store;
-        let answer = match from_json(request_json)
+        let answer = match serde_json::from_str(&request_json)
             .map_err(|_| Status::invalid_argument(version_mismatch().to_string()))?
         {
             StoreRequest::Known(digests) => self.content_access(&name).known(digests).await.map(|known| json!(known)),
@@ -187,7 +187,8 @@ impl SandboxService for SandboxRegistry {
             }
         }
         file.rewind().map_err(status)?;
-        let (digest, size) = self.0.store.put_file(file).await.map_err(status)?;
+        let store = self.0.store.holding_for(abide_store::ContentHolder::Sandbox(&name));
+        let (digest, size) = store.put_file(file).await.map_err(status)?;
         self.content_access(&name).grant(&BTreeSet::from([digest.clone()])).await.map_err(status)?;
         Ok(PutFileResponse { digest: digest.to_string(), size }.into())
     }

@@ -87,6 +87,7 @@ impl Store {
         if zstd.len() <= LARGEST_INLINE {
             return Ok(Packed { digest, zstd: Some(zstd) });
         }
+        self.hold_content(&[&digest]).await?;
         self.restart_grace_period(&digest).await?;
         self.objects.put(&object_path(&digest), zstd.into()).await.map_err(blob_error)?;
         Ok(Packed { digest, zstd: None })
@@ -102,6 +103,8 @@ impl Store {
 
     /// Returns those of the digests that the store has, and is going to keep. Pass at most a few hundred at a time.
     pub async fn known_blobs(&self, digests: impl IntoIterator<Item = &Digest>) -> Result<Vec<Digest>> {
+        let digests: Vec<_> = digests.into_iter().collect();
+        self.hold_content(&digests).await?;
         let select = sql::query_scalar("SELECT digest FROM contents WHERE condemned_at IS NULL AND digest IN (''");
         let select = digests.into_iter().fold(select, |select, digest| select.push_bind(", ", Text(digest)));
         let known: Vec<Text<Digest>> = select.push(")").fetch_all(&self.db.read).await?;
@@ -113,6 +116,7 @@ impl Store {
         for blob in blobs {
             packed_blobs.push(self.pack_bytes(blob).await?);
         }
+        self.hold_content(&packed_blobs.iter().map(|packed| &packed.digest).collect::<Vec<_>>()).await?;
         self.put_packed(packed_blobs).await
     }
 
@@ -128,6 +132,7 @@ impl Store {
             archive.rewind().map(|()| (digest, size, archive))
         };
         let (digest, size, archive) = spawn_blocking(compress).await.expect("the work does not panic")?;
+        self.hold_content(&[&digest]).await?;
         self.restart_grace_period(&digest).await?;
         upload_file(self.objects.clone(), object_path(&digest), archive.into()).await?;
         self.put_packed(vec![Packed { digest: digest.clone(), zstd: None }]).await?;

@@ -176,3 +176,16 @@ async fn a_lost_error_is_the_result_if_the_server_is_declared_to_replay_errors()
     assert_eq!(fixture.dispatch_to(&server).await, SETTLED);
     assert_eq!(fixture.outcomes().await, [CallOutcome::Error]);
 }
+
+#[tokio::test]
+async fn an_erased_write_of_unknown_outcome_is_known_to_a_session_of_the_same_id() {
+    let Fixture { store, call, home: _home, .. } = Fixture::with_lost_write().await;
+    let session = store.run(call.run).await.unwrap().session;
+    store.terminate(call.run, "ada").await.unwrap();
+    assert!(store.erase_sessions("o", &[session]).await.unwrap());
+
+    let links = abide_store::RunLinks { session: Some(session), ..Default::default() };
+    store.create_run(abide_store_tests::plain_run("o"), links).await.unwrap();
+    let known = store.unknown_operations(session, "charge").await.unwrap();
+    assert_eq!(known[0].arguments, Digest::of_json(&json!({})).as_str());
+}

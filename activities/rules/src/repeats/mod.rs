@@ -34,6 +34,8 @@ pub enum RepeatRisk {
     TookEffect,
     /// A fork, or the session that this one was forked from, is sending it.
     InFlight,
+    /// Its run was erased. All that is left of its arguments is their digest, which stands in their place as a text.
+    Erased,
 }
 
 /// What is recorded of a write in this session, or in one that shares a beginning with it.
@@ -73,6 +75,9 @@ pub(crate) struct LaterCall<'a> {
 pub(crate) fn may_repeat(later: &LaterCall<'_>, earlier: &UnknownOperation) -> bool {
     let kind = later.tool.kind();
     let arguments = later.arguments;
+    if earlier.doubt == RepeatRisk::Erased {
+        return earlier.arguments == Digest::of_json(arguments).as_str();
+    }
     let is_same_server = earlier.server == later.tool.server || earlier.destination == *later.destination;
     let can_wait_for_person = !matches!(kind, ToolKind::Attached(_));
     if earlier.doubt == RepeatRisk::Unresolved && is_same_server && can_wait_for_person && !later.approve_all {
@@ -160,6 +165,14 @@ mod tests {
             };
             may_repeat(&later, &earlier)
         }
+    }
+
+    #[test]
+    fn an_erased_write_holds_only_the_same_arguments() {
+        let digest = Digest::of_json(&json!({"order": 7}));
+        let case = Case { doubt: RepeatRisk::Erased, earlier_arguments: digest.as_str().into(), ..Case::charge() };
+        assert!(case.is_held(json!({"order": 7})));
+        assert!(!case.is_held(json!({"order": 8})));
     }
 
     #[test]
