@@ -3,12 +3,13 @@
 
 import argparse
 import json
+import re
 import threading
 import time
 from functools import partial
 
 from standin import anthropic_wire, openai_wire
-from standin.io import JsonLines, Response, json_response, serve
+from standin.io import STAMP, JsonLines, Response, json_response, serve
 from standin.script import BadRequest, Counts, Reply, next_reply, verdicts
 
 WIRES = {"/v1/chat/completions": openai_wire, "/v1/messages": anthropic_wire}
@@ -16,7 +17,11 @@ RELEASED = threading.Event()
 
 
 def pauses(events: bytes, reply: Reply) -> list[tuple[int, float]]:
-    """The stream pauses after its first piece of text, or before each call."""
+    """The stream pauses after each stamp, after its first piece of text, or before each call."""
+    if reply.stamps:
+        ends = [events.index(b"\n\n", stamp.end()) + 2 for stamp in re.finditer(STAMP, events)]
+        # The first pause lets a client begin to follow. The others are uneven, like a model's.
+        return [(0, 300), *((end, 1 + number * 7 % 23) for number, end in enumerate(ends))]
     if reply.drip_ms:
         return [(events.index(b"\n\n", events.index(b'"do"')) + 2, reply.drip_ms)]
     if not reply.ms_per_call:

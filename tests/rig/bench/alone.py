@@ -27,7 +27,7 @@ TASKS = 1000
 
 def in_flight(stack: Stack) -> Json:
     """Starts runs whose model holds its reply back, and then lets all of the replies go at once."""
-    worker = _abide(stack)
+    worker = ready_abide(stack)
     complete(worker, "warm", lookups(1, 200))
     earlier = len(stack.requests.rows())
 
@@ -76,7 +76,7 @@ def in_flight(stack: Stack) -> Json:
 def computing(stack: Stack) -> Json:
     """One run of a workflow that adds up numbers in a loop, with the run's start and end."""
     assert stack.temporal
-    worker = _abide(stack)
+    worker = ready_abide(stack)
     loop = {"for": {"in": "[range($workflow.input.count)]"}}
     add = {"add": {"set": "${ . + $item }"}}
     worker.apply(
@@ -102,7 +102,7 @@ def computing(stack: Stack) -> Json:
 
 def waiting(stack: Stack) -> Json:
     """10,000 runs that wait for an approval, 200 of them after 50 steps."""
-    worker = _abide(stack)
+    worker = ready_abide(stack)
     worker.gate_charges()
     reads = [[{"tool": "lookup", "args": {"n": n, "size": 200}}] for n in range(50)]
     scripts = [{"turns": [*(reads if n % 50 == 0 else []), [CHARGE]]} for n in range(10_000)]
@@ -130,7 +130,7 @@ def waiting(stack: Stack) -> Json:
 
 def first_token(stack: Stack) -> Json:
     """From the model's first piece of text to the terminal of `abide run`, over 20 runs."""
-    worker = _abide(stack)
+    worker = ready_abide(stack)
     delays = []
     for _ in range(20):
         terminal, inside = pty.openpty()
@@ -150,7 +150,7 @@ def first_token(stack: Stack) -> Json:
 
 def listing(stack: Stack) -> Json:
     """`runs` and `inbox` with 100 runs, of which 10 wait, and with copies that make it 100,000."""
-    worker = _abide(stack)
+    worker = ready_abide(stack)
     worker.gate_charges()
     for n in range(100):
         run = _until_it_waits(worker, {"turns": [[CHARGE]]})
@@ -174,7 +174,7 @@ def listing(stack: Stack) -> Json:
     return few | timed(100_000)
 
 
-def _abide(stack: Stack) -> AbideWorker:
+def ready_abide(stack: Stack) -> AbideWorker:
     worker = stack.worker("main")
     assert isinstance(worker, AbideWorker)
     worker.wait_ready()

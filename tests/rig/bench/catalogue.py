@@ -6,7 +6,7 @@ from functools import partial
 
 from standin.io import Json
 
-from . import alone, profile, slow, workloads
+from . import alone, over_http, profile, slow, workloads
 from .bill import Bill
 from .peer import Peer
 from .stack import Stack
@@ -181,6 +181,26 @@ WORKLOADS = {
         alone.first_token,
         "From the model's first token to the terminal",
         {"median_ms": "Median ms", "slowest_ms": "Slowest ms"},
+    ),
+    "http_tokens": Workload(
+        over_http.tokens,
+        "From each of the model's tokens to an HTTP client",
+        {"median_ms": "Median ms", "p99_ms": "99th percentile", "slowest_ms": "Slowest ms"},
+        ["abide", "abide+postgres"],
+        admits=lambda peer: peer.is_abide,
+    ),
+    "http_streams": Workload(
+        over_http.streams,
+        "5,000 open streams on runs that wait",
+        {
+            "added_mb": "MB that the streams add",
+            "added_cpu_pct": "% of a core that they add",
+            "mb": "Worker's MB",
+            "cpu_pct": "Worker's % of a core",
+            "resumed_ms": "ms from an approval to the end of its stream",
+        },
+        ["abide"],
+        admits=lambda peer: peer.is_abide,
     ),
     "listing": _of_abide(
         alone.listing,

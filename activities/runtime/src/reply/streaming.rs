@@ -8,7 +8,8 @@ use abide_store::Store;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-const BATCH: Duration = Duration::from_millis(40);
+/// A piece waits this long at most, and on a cluster for one batch of notifications too.
+const BATCH: Duration = Duration::from_millis(5);
 
 /// Collects the text of one model call, and publishes it with its secrets masked.
 pub struct Streamer<'a> {
@@ -33,14 +34,15 @@ impl<'a> Streamer<'a> {
 
     /// Streams until the call ends. What is pending then is in the stored reply, which watchers get next.
     pub async fn stream_during<T, E>(&self, call: impl Future<Output = Result<T, E>>) -> Result<T, E> {
-        let mut streamed = false;
+        let mut streamed_bytes = 0;
         let batches = async {
             loop {
                 self.arrived.notified().await;
                 let text = self.mask.drain(&mut self.pending.lock());
                 if !text.is_empty() {
-                    streamed = true;
-                    self.store.stream(self.step.run, Delta::Text { step: self.step.ordinal, text });
+                    let offset = streamed_bytes;
+                    streamed_bytes += text.len() as u32;
+                    self.store.stream(self.step.run, Delta::Text { step: self.step.ordinal, text, offset });
                     tokio::time::sleep(BATCH).await;
                 }
             }
@@ -49,7 +51,7 @@ impl<'a> Streamer<'a> {
             result = call => result,
             never = batches => never,
         };
-        if streamed && result.is_err() {
+        if streamed_bytes > 0 && result.is_err() {
             self.store.stream(self.step.run, Delta::Reset { step: self.step.ordinal });
         }
         result
