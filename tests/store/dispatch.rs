@@ -1,5 +1,6 @@
 //! Dispatch on a real store, at the moments that a test of the whole binary cannot aim at.
 
+mod approvers;
 mod keyed;
 
 use std::{
@@ -364,7 +365,7 @@ async fn arguments_that_were_changed_in_the_database_are_not_sent() {
 #[tokio::test]
 async fn a_blanket_approval_does_not_reach_another_server() {
     let mut fixture = Fixture::new(false).await;
-    let approval = fixture.store.inbox("o", 0, 1).await.unwrap().approvals.remove(0);
+    let approval = fixture.store.inbox("o", &abide_store::InboxQuery { limit: 1, ..Default::default() }).await.unwrap().waiting.approvals.remove(0);
     let approve_all = ApprovalDecision { grants_blanket_approval: true, ..approved() };
     fixture.store.decide(&approval, approve_all).await.unwrap();
     let same_server = assess(&fixture.store, &fixture.context().await, &json!({})).await.unwrap();
@@ -378,7 +379,7 @@ async fn a_blanket_approval_does_not_reach_another_server() {
 #[tokio::test]
 async fn an_approval_is_good_for_one_destination() {
     let mut fixture = Fixture::new(false).await;
-    let approval = fixture.store.inbox("o", 0, 1).await.unwrap().approvals.remove(0);
+    let approval = fixture.store.inbox("o", &abide_store::InboxQuery { limit: 1, ..Default::default() }).await.unwrap().waiting.approvals.remove(0);
     assert_eq!(fixture.dispatch().await.unwrap(), DispatchOutcome::Progress(CallProgress::Gated(approval.id.into())));
     fixture.store.decide(&approval, approved()).await.unwrap();
 
@@ -429,5 +430,15 @@ async fn a_write_whose_capture_was_lost_in_a_failover_is_not_sent_again() {
 
     let _ = fixture.dispatch().await;
     assert_eq!(fixture.server.calls(), 0);
-    assert_eq!(fixture.store.operations("o", false).await.unwrap().len(), 1);
+    let listed = async |after| fixture.store.operations("o", false, after, 10).await.unwrap();
+    let [unknown] = &listed(None).await[..] else { panic!("one write is unknown") };
+
+    // A page goes on after a time and an id, newest first.
+    let a_moment = std::time::Duration::from_millis(1);
+    let lowest = uuid::Uuid::nil().into();
+    let highest = uuid::Uuid::max().into();
+    assert_eq!(listed(Some((unknown.captured_at, unknown.id))).await.len(), 0);
+    assert_eq!(listed(Some((unknown.captured_at, highest))).await.len(), 1);
+    assert_eq!(listed(Some((unknown.captured_at + a_moment, lowest))).await.len(), 1);
+    assert_eq!(listed(Some((unknown.captured_at - a_moment, highest))).await.len(), 0);
 }

@@ -15,6 +15,7 @@ use abide_rules::{
     ledger::State,
     repeats::{EarlierWrite, UnknownOperation},
 };
+use jiff::Timestamp;
 use sqlx::types::Text;
 
 use crate::{
@@ -76,12 +77,16 @@ sql::row! {
 
 macro_rules! operations_where {
     ($condition:literal) => {
+        operations_where!($condition, limit "1000")
+    };
+    ($condition:literal, limit $limit:literal) => {
         concat!(
             "SELECT o.*, r.agent, c.arguments FROM operations o JOIN runs r ON r.id = o.run_id
              JOIN calls c ON c.run_id = o.run_id AND c.step = o.step AND c.ordinal = o.ordinal
              WHERE o.state = 'unknown' AND ",
             $condition,
-            " ORDER BY o.captured_at DESC LIMIT 1000"
+            " ORDER BY o.captured_at DESC, o.id DESC LIMIT ",
+            $limit
         )
     };
 }
@@ -96,9 +101,9 @@ impl Store {
                       JOIN calls c ON c.run_id = o.run_id AND c.step = o.step AND c.ordinal = o.ordinal JOIN runs r ON r.id = o.run_id
                       WHERE o.lineage = (SELECT lineage FROM sessions WHERE id = $1) AND o.tool = $2
                       ORDER BY o.captured_at, o.id";
-        let rows: Vec<EarlierWriteRow> =
-            sql::query_as(select).bind(Text(session)).bind(tool).fetch_all(&self.db.read).await?;
-        let mut operations = Vec::new();
+        let rows = sql::query_as::<EarlierWriteRow>(select).bind(Text(session)).bind(tool).fetch_all(&self.db.read);
+        let (rows, mut operations) =
+            self.read_together(async { tokio::try_join!(rows, self.erased_writes(session, tool)) }).await?;
         for row in rows {
             let write = EarlierWrite {
                 state: row.state.0,
@@ -118,13 +123,21 @@ impl Store {
         Ok(operations)
     }
 
-    pub async fn operations(&self, org: &str, resolved_too: bool) -> Result<Vec<Operation>> {
-        let select = if resolved_too {
-            operations_where!("r.org || '' = $1")
-        } else {
-            operations_where!("r.org || '' = $1 AND o.happened IS NULL")
-        };
-        self.operations_of(select, org).await
+    /// Returns the writes of unknown outcome, newest first. `after` has the time and the id of the last of the page before.
+    pub async fn operations(
+        &self,
+        org: &str,
+        resolved_too: bool,
+        after: Option<(Timestamp, OperationId)>,
+        limit: u32,
+    ) -> Result<Vec<Operation>> {
+        let select = operations_where!(
+            "r.org || '' = $1 AND ($2 OR o.happened IS NULL) AND (o.captured_at, o.id) < ($3, $4)",
+            limit "$5"
+        );
+        let (time, id) = after.map_or((i64::MAX, String::new()), |(time, id)| (time.as_millisecond(), id.to_string()));
+        let select = sql::query_as(select).bind(org).bind(resolved_too).bind(time).bind(id).bind(i64::from(limit));
+        self.operations_in(select.fetch_all(&self.db.read).await?).await
     }
 
     pub(crate) async fn operation_if_awaited(&self, id: &str) -> Result<Vec<Operation>> {
@@ -223,8 +236,12 @@ impl Store {
     }
 
     async fn operations_of(&self, select: &'static str, key: &str) -> Result<Vec<Operation>> {
+        self.operations_in(sql::query_as(select).bind(key).fetch_all(&self.db.read).await?).await
+    }
+
+    async fn operations_in(&self, rows: Vec<Row>) -> Result<Vec<Operation>> {
         let mut operations = Vec::new();
-        for row in sql::query_as::<Row>(select).bind(key).fetch_all(&self.db.read).await? {
+        for row in rows {
             let late_reply = match &row.late_reply {
                 Some(reply) => Some(text_of(&self.content::<Vec<Part>>(reply).await?)),
                 None => None,

@@ -52,7 +52,10 @@ pub enum PeerRequest {
         #[serde(default)]
         again: bool,
     },
-    BlockageRaise(BlockedNotice),
+    BlockageRaise {
+        #[serde(flatten)]
+        notice: BlockedNotice,
+    },
     BlockageResolve,
     /// A negotiation's entries, as they were signed.
     Journal {
@@ -128,7 +131,10 @@ impl PeerRequest {
     pub fn needs_run_permission(&self) -> bool {
         use PeerRequest::*;
         self.control().is_some()
-            || matches!(self, Send { .. } | Append { .. } | SessionRename { .. } | BlockageRaise(_) | BlockageResolve)
+            || matches!(
+                self,
+                Send { .. } | Append { .. } | SessionRename { .. } | BlockageRaise { .. } | BlockageResolve
+            )
     }
 }
 

@@ -44,7 +44,7 @@ pub async fn start_runs(stack: &Stack, model: &Model, agent: &str, runs: usize, 
         let message = Some(format!("{number} {message}"));
         let request = StartRunRequest {
             org: "default".into(),
-            agent: agent.into(),
+            name: agent.into(),
             message,
             values: Some(values.clone()),
             ..Default::default()

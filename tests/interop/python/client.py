@@ -1,10 +1,11 @@
 """Starts a run and approves its call, with a client generated from proto/api."""
 
+import json
 import os
 from pathlib import Path
 
 import grpc
-from abide.v1 import abide_pb2 as api
+from abide.v1 import events_pb2, inbox_pb2, runs_pb2
 from abide.v1.abide_pb2_grpc import AbideServiceStub
 
 credentials = grpc.composite_channel_credentials(
@@ -14,8 +15,11 @@ credentials = grpc.composite_channel_credentials(
 address = os.environ["ABIDE_ADDRESS"].removeprefix("https://")
 with grpc.secure_channel(address, credentials) as channel:
     abide = AbideServiceStub(channel)
-    run = abide.StartRun(api.StartRunRequest(agent="clerk", message="Charge it.")).run
-    for update in abide.WatchRun(api.WatchRunRequest(run=run.id, follow=True)):
-        for approval in update.run.approvals:
-            abide.Decide(api.DecideRequest(approval=approval.id, decision="approved"))
-    print(abide.GetRun(api.GetRunRequest(run=run.id)).run.state)
+    run = abide.StartRun(runs_pb2.StartRunRequest(name="clerk", message="Charge it.")).run
+    for update in abide.WatchRun(events_pb2.WatchRunRequest(run=run.id, follow=True, view="tools")):
+        if update.event.HasField("approval_requested"):
+            assert update.event.approval_requested.call.tool == "charge"
+        for approval in update.run.waiting.approvals:
+            assert json.loads(approval.arguments.text) == {"n": 1}
+            abide.Decide(inbox_pb2.DecideRequest(approval=approval.id, decision="approved"))
+    print(abide.GetRun(runs_pb2.GetRunRequest(run=run.id)).run.state)

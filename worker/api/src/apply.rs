@@ -3,13 +3,9 @@
 use std::collections::BTreeMap;
 
 use abide_api::{Applied, ApplyRequest, ApplyResponse};
-use abide_documents::{
-    API_VERSION, Document, Severity, Spec, plugin::RESERVED_LABELS, read_in_project, workspace_folder,
-};
+use abide_documents::{Document, Severity, Spec, plugin::RESERVED_LABELS, read_in_project, workspace_folder};
 use abide_proto::{access::Permission, workspace::is_secret};
 use abide_runs::{ApplyOutcome, DocumentBatch};
-use abide_store::Resource;
-use serde_json::json;
 
 use super::{Api, Result};
 
@@ -40,6 +36,12 @@ pub(super) async fn apply(api: &Api, request: ApplyRequest) -> Result<ApplyRespo
         if matches!(spec, Spec::Trigger(trigger) if trigger.names_sender()) {
             bearer.require(Permission::Channel, &format!("the sender in the metadata of `{}`", metadata.slug))?;
         }
+        if let Spec::AgentChannel(channel) = spec {
+            let stored = api.store.channel(metadata.org.as_deref().unwrap_or(org), &metadata.slug).await?;
+            if channel.names_other_people_than(stored.as_ref().map(|stored| &stored.spec)) {
+                bearer.require(Permission::Admin, &format!("saying who a Slack user of `{}` is", metadata.slug))?;
+            }
+        }
         if let Some(label) = metadata.labels.keys().find(|label| label.starts_with(RESERVED_LABELS)) {
             bearer.require(Permission::ReservedLabels, &format!("the label `{label}` of `{}`", metadata.slug))?;
         }
@@ -54,6 +56,10 @@ pub(super) async fn apply(api: &Api, request: ApplyRequest) -> Result<ApplyRespo
 
     let receives_webhooks = api.worker.receives_webhooks();
     let ApplyOutcome { applied, diagnostics } = api.runs.apply(org, batch, &bearer.name, receives_webhooks).await?;
+    // The documents are stored, and their rules hold whether or not this succeeds.
+    if let Err(error) = api.runs.apply_rules_to_waiting_calls(api.activities.evaluator(), &applied).await {
+        tracing::warn!(%error, "cannot show new rules for approvers on the calls that wait");
+    }
 
     let mut changes_by_org = BTreeMap::<_, Vec<_>>::new();
     for resource in &applied {
@@ -77,16 +83,4 @@ pub(super) async fn apply(api: &Api, request: ApplyRequest) -> Result<ApplyRespo
         change: applied.change.to_string(),
     });
     Ok(ApplyResponse { applied: applied.collect(), diagnostics: diagnostics.into_iter().map(Into::into).collect() })
-}
-
-/// Returns the resource as a document that can be applied again.
-pub(super) fn as_applied(Resource { id, version, mut document, .. }: Resource) -> String {
-    document.metadata.id = Some(id);
-    document.metadata.version = Some(version.into());
-    if let Spec::Skill(skill) = &document.spec {
-        document.metadata.annotations.insert("digest".into(), skill.digest().to_string());
-    }
-    let fields = json!(document);
-    json!({"apiVersion": API_VERSION, "kind": fields["kind"], "metadata": fields["metadata"], "spec": fields["spec"]})
-        .to_string()
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use abide_activities::PeerClient;
-use abide_api::{AskAsPeerRequest, AskAsPeerResponse, KeepPresenceRequest, KeepPresenceResponse};
+use abide_api::{AskAsPeerRequest, AskAsPeerResponse, Convert, KeepPresenceRequest, KeepPresenceResponse};
 use abide_peers::{LONGEST_CLIENT_WAIT, PeerErrorCode, PeerRequest, PresenceProof, check_name, signing::Signed};
 use abide_proto::access::Permission;
 use tonic::Status;
@@ -32,23 +32,28 @@ impl Api {
     pub(super) async fn answer_peer(&self, request: AskAsPeerRequest) -> Result<AskAsPeerResponse> {
         let org = request.org;
         let address = self.address(&request.name)?;
-        let ask: PeerRequest = serde_json::from_str(&request.ask_json)
-            .map_err(|error| Status::invalid_argument(format!("`ask_json` cannot be read: {error}")))?;
+        let ask = PeerRequest::from_api(request.ask).map_err(|error| error.in_request("ask"))?;
         let wait = Duration::from_millis(request.wait_ms.into());
         if ask.needs_run_permission() {
             self.bearer.require(Permission::Run, "this")?;
+        }
+        if matches!(ask, PeerRequest::SessionSteer { .. } | PeerRequest::Send { .. } | PeerRequest::Append { .. })
+            && self.bearer.has_environment_limit()
+        {
+            return Err(Status::permission_denied("a token that is limited to environments cannot speak to sessions as a peer").into());
         }
         if wait > LONGEST_CLIENT_WAIT {
             return Err(Status::invalid_argument("a wait may take at most 50 s").into());
         } else if !self.store.is_peer(&org, &address).await? {
             return Err(Status::failed_precondition(format!("`{address}` has never opened a presence")).into());
         }
-        let person = self.bearer.name.clone();
+        let person = self.actor(&org).await?;
+        let controls_others = self.bearer.may(Permission::ControlOthers);
         let steers_any = self.bearer.may(Permission::Channel);
-        let answer = self.activities.answer_client(PeerClient { org, address, person, steers_any }, ask, wait);
+        let answer = self.activities.answer_client(PeerClient { org, address, person, controls_others, steers_any }, ask.clone(), wait);
         let answer =
             self.stopping.run_until_cancelled(answer).await.ok_or(Status::aborted("the worker is stopping"))?;
-        Ok(AskAsPeerResponse { answer_json: answer?.to_string() })
+        Ok(AskAsPeerResponse::answering(&ask, answer?).map_err(|error| Status::internal(error.to_string()))?)
     }
 
     fn address(&self, name: &str) -> Result<String, Status> {

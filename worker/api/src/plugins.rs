@@ -1,6 +1,9 @@
 //! Lists plugins, and hands pushes and rollbacks to their workflow.
 
-use abide_api::{AwaitPushRequest, GetPluginsRequest, PushPluginRequest, from_json, push_plugin_request::Source};
+use abide_api::{
+    AwaitPushRequest, Convert, GetPluginsRequest, GetPluginsResponse, Page, PushPluginRequest,
+    push_plugin_request::Source,
+};
 use abide_documents::plugin::{Options, Permissions, Report};
 use abide_proto::{
     access::Permission,
@@ -16,16 +19,13 @@ const MAX_ENTRY_BYTES: usize = 1 << 20;
 
 impl Api {
     pub(super) async fn begin_push(&self, request: PushPluginRequest) -> Result<PushId> {
-        let PushPluginRequest { org, source, name, entry_json, prefix, dry_run } = request;
+        let PushPluginRequest { org, source, name, entry, prefix, dry_run } = request;
         let (origin, zip) = match source {
             Some(Source::Zip(zip))
                 if zip.len() <= abide_plugin::MAX_PACKED_BYTES
-                    && entry_json.iter().all(|json| json.len() <= MAX_ENTRY_BYTES) =>
+                    && entry.iter().all(|json| json.text.len() <= MAX_ENTRY_BYTES) =>
             {
-                let entry = entry_json
-                    .map(from_json)
-                    .transpose()
-                    .map_err(|_| Status::invalid_argument("the entry is not JSON"))?;
+                let entry = Convert::from_api(entry).map_err(|_| Status::invalid_argument("the entry is not JSON"))?;
                 (PushSource::Upload(Options { prefix, name, entry }), Some(zip))
             }
             Some(Source::Earlier(wanted)) => (self.find_version(&org, &name.unwrap_or_default(), &wanted).await?, None),
@@ -52,16 +52,19 @@ impl Api {
             .map_err(Status::failed_precondition)?)
     }
 
-    pub(super) async fn plugins(&self, GetPluginsRequest { org, name }: GetPluginsRequest) -> Result<Vec<Report>> {
+    pub(super) async fn plugins(&self, request: GetPluginsRequest) -> Result<GetPluginsResponse> {
+        let GetPluginsRequest { org, name, limit, cursor } = request;
+        let page = Page::read("plugins", limit, cursor.as_deref())?;
         let names = match name {
             Some(name) => vec![name],
             None => self.store.plugin_names(&org).await?,
         };
+        let (names, next_cursor) = page.select(names, String::clone);
         let mut reports = Vec::new();
         for name in names {
-            reports.push(self.store.plugin(&org, &name).await?.1);
+            reports.push(self.store.plugin(&org, &name).await?.1.into());
         }
-        Ok(reports)
+        Ok(GetPluginsResponse { reports, next_cursor })
     }
 
     async fn find_version(&self, org: &str, name: &str, wanted: &str) -> Result<PushSource> {

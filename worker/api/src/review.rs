@@ -6,7 +6,7 @@ use std::{collections::BTreeSet, io::Seek};
 
 use abide_api::{
     DecideReviewRequest, GetArtifactRequest, GetArtifactResponse, GetPatchRequest, GetPatchResponse, GetReviewRequest,
-    GetReviewResponse, get_review_response::Part, to_json,
+    GetReviewResponse, get_review_response::Part,
 };
 use abide_proto::review::{Change, ChangeSet, ShownChange, SnapshotFile};
 use abide_rules::file_review::{StoredChanges, displayed_state};
@@ -48,10 +48,10 @@ impl Api {
         let store = self.store.clone();
         let with_diffs = request.diffs_from..request.diffs_from.saturating_add(most_diffs);
         let parts = async_stream::try_stream! {
-            yield Part::ChangeSetJson(to_json(&head));
+            yield Part::ChangeSet(head.into());
             for (place, change) in (0..).zip(changes.files) {
                 let diff = if with_diffs.contains(&place) { changes::diff(&store, &change).await.map_err(status)? } else { None };
-                yield Part::ChangeJson(to_json(&shown(change, diff, stored.as_ref())));
+                yield Part::Change(shown(change, diff, stored.as_ref()).into());
             }
         };
         Ok(parts.map_ok(|part| GetReviewResponse { part: Some(part) }).boxed())

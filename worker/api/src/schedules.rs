@@ -1,23 +1,23 @@
 //! Lists schedules, and pauses, resumes or triggers one.
 
-use abide_api::ControlScheduleRequest;
+use abide_api::{ControlScheduleRequest, Convert, ListSchedulesRequest, ListSchedulesResponse, Page};
 use abide_documents::{Kind, ScheduleSpec};
-use abide_proto::{id::RunId, run::ScheduleStatus};
+use abide_proto::{access::Permission, id::RunId, run::ScheduleStatus};
 use abide_store::Resource;
 use tonic::Status;
 
-use super::{Api, Result, ScheduleState};
+use super::{Api, Result, ScheduleState, resources::slug_of};
 
 impl Api {
-    pub(super) async fn list_schedules(&self, org: &str) -> Result<Vec<ScheduleStatus>> {
+    pub(super) async fn list_schedules(&self, request: ListSchedulesRequest) -> Result<ListSchedulesResponse> {
+        let page = Page::read("schedules", request.limit, request.cursor.as_deref())?;
+        let mut all = self.store.resources(&request.org, Kind::Schedule).await?;
+        all.extend(self.store.resources(&request.org, Kind::Workflow).await?);
+        all.retain(|resource| resource.document.timetable().is_some());
+        let (resources, next_cursor) =
+            page.select(all, |resource| (resource.document.kind() == Kind::Workflow, slug_of(resource)));
         let mut timetables = Vec::new();
-        for resource in self
-            .store
-            .resources(org, Kind::Schedule)
-            .await?
-            .into_iter()
-            .chain(self.store.resources(org, Kind::Workflow).await?)
-        {
+        for resource in resources {
             let Some(spec) = resource.document.timetable() else { continue };
             self.wait_until_synced(&resource).await?;
             let ScheduleState { paused, next_at } = self
@@ -37,7 +37,7 @@ impl Api {
                 last_error,
             });
         }
-        Ok(timetables)
+        Ok(ListSchedulesResponse { schedules: timetables.into_api(), next_cursor })
     }
 
     /// Returns the run that a trigger has started.
@@ -55,9 +55,14 @@ impl Api {
         let paused = match request.command.as_str() {
             "pause" => true,
             "resume" => false,
-            "trigger" => return Ok(Some(self.runs.trigger_schedule(org, resource, &self.bearer.name).await?)),
+            "trigger" => {
+                let environment = resource.document.timetable().and_then(|schedule| schedule.environment);
+                self.bearer.require_environments(environment.as_slice())?;
+                return Ok(Some(self.runs.trigger_schedule(org, resource, &self.bearer.name).await?));
+            }
             _ => return Err(Status::invalid_argument("the command must be pause, resume or trigger").into()),
         };
+        self.bearer.require(Permission::ControlOthers, "pausing or resuming a schedule")?;
         self.wait_until_synced(&resource).await?;
         self.temporal
             .set_schedule_paused(&resource.id, paused, &self.bearer.name)

@@ -1,17 +1,19 @@
 //! Lists triggers with their last deliveries, and tries a payload on one.
 
-use abide_api::{ListTriggersRequest, TestTriggerRequest};
+use abide_api::{Convert, ListTriggersRequest, ListTriggersResponse, Page, TestTriggerRequest};
 use abide_documents::trigger_status::{TriggerPreview, TriggerStatus};
 use abide_runs::WebhookRequest;
 
 use super::{Api, Result};
 
 impl Api {
-    pub(super) async fn list_triggers(&self, request: ListTriggersRequest) -> Result<Vec<TriggerStatus>> {
+    pub(super) async fn list_triggers(&self, request: ListTriggersRequest) -> Result<ListTriggersResponse> {
+        let page = Page::read("triggers", request.limit, request.cursor.as_deref())?;
         let triggers = match &request.name {
             Some(name) => vec![self.store.trigger(&request.org, name).await?],
             None => self.store.triggers(&request.org).await?,
         };
+        let (triggers, next_cursor) = page.select(triggers, |trigger| trigger.slug.clone());
         let mut statuses = Vec::new();
         for trigger in triggers {
             statuses.push(TriggerStatus {
@@ -23,7 +25,7 @@ impl Api {
                 sends_event: trigger.spec.event.is_some(),
             });
         }
-        Ok(statuses)
+        Ok(ListTriggersResponse { triggers: statuses.into_api(), next_cursor })
     }
 
     pub(super) async fn test_trigger(&self, request: TestTriggerRequest) -> Result<TriggerPreview> {

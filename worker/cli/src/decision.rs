@@ -28,7 +28,7 @@ impl ApprovalDecision {
             approval,
             decision: decision.to_string(),
             comment,
-            arguments_json,
+            arguments: arguments_json.map(|text| abide_api::Json { text }),
             all,
         }
     }

@@ -29,9 +29,14 @@ impl ValueArgs {
         kind: Kind,
         name: &str,
     ) -> Result<api::Values> {
-        let request = ListVariablesRequest { org: globals.org.clone(), kind: kind.to_string(), name: name.to_owned() };
+        let request = ListVariablesRequest {
+            org: globals.org.clone(),
+            kind: kind.to_string(),
+            name: name.to_owned(),
+            ..Default::default()
+        };
         let explicit = pairs("--env", &self.env)?;
-        let names = api.list_variables(request).await?.into_inner().names;
+        let names = abide_api::list_all!(api.list_variables(request).names)?;
         for key in explicit.keys().filter(|key| !names.contains(key)) {
             let hint = did_you_mean(key, names.iter().map(String::as_str)).unwrap_or_default();
             output::warning(&format!("nothing here declares `{key}` in `env`, so it is not used{hint}"));

@@ -101,9 +101,8 @@ impl RunWatch {
                 }
             };
             match update {
-                Some(watch_run_response::Update::EventJson(json)) => {
-                    let event: Event =
-                        serde_json::from_str(&json).context("the worker is of another version than this command")?;
+                Some(watch_run_response::Update::Event(event)) => {
+                    let event = Event::try_from(event)?;
                     self.request.after = event.seq;
                     return Ok(Some(Update::Event(Box::new(event))));
                 }

@@ -1,6 +1,6 @@
 //! The page that lists the installed plugins and their contents.
 
-use abide_api::{GetPluginsRequest, from_json};
+use abide_api::{GetPluginsRequest, convert_all, list_all};
 use abide_documents::plugin::Report;
 use abide_proto::wording::{count, line, text};
 use axum::extract::Query;
@@ -13,10 +13,11 @@ use crate::{
     user::User,
 };
 
-pub async fn page(mut user: User, Query(paging): Query<Paging>) -> Result<Markup> {
-    let all = user.api.get_plugins(GetPluginsRequest::default()).await?.into_inner().reports_json;
+pub async fn page(user: User, Query(paging): Query<Paging>) -> Result<Markup> {
+    let api = &user.api;
+    let all = list_all!(api.get_plugins(GetPluginsRequest::default()).reports)?;
     let paging = paging.within(all.len() as u64);
-    let plugins = paging.of(&all).iter().cloned().map(from_json).collect::<Result<Vec<Report>, _>>()?;
+    let plugins: Vec<Report> = convert_all(paging.of(&all).to_vec())?;
     let body = html! {
         (components::heading("Plugins", "Packages of agents, skills and servers.", html! {}))
         @if plugins.is_empty() {

@@ -1,7 +1,6 @@
 //! The page of one run, with its state and its controls.
 
 use abide_api as api;
-use abide_api::from_json;
 use abide_dsl::graph::Task;
 use abide_proto::{
     access::Permission,
@@ -46,7 +45,8 @@ pub async fn page(mut user: User, Path(id): Path<String>, Query(earlier): Query<
     let id = run.id.to_string();
     let tree = api.get_tree(api::GetTreeRequest { run: id.clone(), ..Default::default() }).await?.into_inner();
     let graph = api.get_graph(api::GetGraphRequest { run: id.clone(), ..Default::default() }).await?.into_inner();
-    let (tree, tasks): (RunTreeNode, Vec<Task>) = (from_json(tree.tree_json)?, from_json(graph.graph_json)?);
+    let tree = RunTreeNode::try_from(tree.tree.unwrap_or_default())?;
+    let tasks: Vec<Task> = api::convert_all(graph.tasks)?;
     let status = api.get_status(api::GetStatusRequest::default()).await?.into_inner();
     let namespace = utf8_percent_encode(&status.temporal_namespace, NON_ALPHANUMERIC);
     let history = status.temporal_ui.as_ref().map(|ui| format!("{ui}/namespaces/{namespace}/workflows/{id}"));

@@ -1,6 +1,6 @@
 //! The page that lists MCP servers, with the verdict on each tool.
 
-use abide_api::{ListServersRequest, from_json};
+use abide_api::{ListServersRequest, convert_all, list_all};
 use abide_proto::{
     catalog::{KnownServer, is_toolset_source},
     wording::{approval_reason, count, excerpt, line, text},
@@ -18,10 +18,11 @@ use crate::{
 /// A server's list of tools is collapsed if it has more than this many.
 const MAX_EXPANDED_TOOLS: usize = 12;
 
-pub async fn page(mut user: User, Query(paging): Query<Paging>) -> Result<Markup> {
-    let all = user.api.list_servers(ListServersRequest::default()).await?.into_inner().servers_json;
+pub async fn page(user: User, Query(paging): Query<Paging>) -> Result<Markup> {
+    let api = &user.api;
+    let all = list_all!(api.list_servers(ListServersRequest::default()).servers)?;
     let paging = paging.within(all.len() as u64);
-    let servers = paging.of(&all).iter().cloned().map(from_json).collect::<Result<Vec<KnownServer>, _>>()?;
+    let servers: Vec<KnownServer> = convert_all(paging.of(&all).to_vec())?;
     let body = html! {
         (components::heading("Servers", "Their tools as last seen, and which of them ask first. An agent's file can overrule that.", html! {}))
         @if servers.is_empty() {

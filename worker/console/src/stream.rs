@@ -3,7 +3,7 @@
 
 use std::{convert::Infallible, time::Duration};
 
-use abide_api::{WatchRunRequest, from_json, watch_run_response::Update};
+use abide_api::{WatchRunRequest, watch_run_response::Update};
 use abide_proto::{
     event::{Delta, Event, EventKind, View},
     id::RunId,
@@ -46,8 +46,8 @@ pub async fn follow(
                     let Ok(response) = response else { return };
                     let had_draft = !draft.is_empty();
                     match response.update {
-                        Some(Update::EventJson(json)) => {
-                            let Ok(event) = from_json::<Event>(json) else { return };
+                        Some(Update::Event(event)) => {
+                            let Ok(event) = Event::try_from(event) else { return };
                             after = event.seq;
                             match event.kind {
                                 EventKind::AssistantMessage { step, .. } => (draft, finished_step) = (String::new(), step),
@@ -59,7 +59,7 @@ pub async fn follow(
                             }
                         }
                         Some(Update::Delta(delta)) => match delta.into() {
-                            Delta::Text { step, text } if step > finished_step && draft.len() < MAX_DRAFT_BYTES => {
+                            Delta::Text { step, text, .. } if step > finished_step && draft.len() < MAX_DRAFT_BYTES => {
                                 draft += &text;
                                 yield message("draft", timeline::draft(&draft).0);
                             }

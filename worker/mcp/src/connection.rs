@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use abide_api::{AskAsPeerRequest, KeepPresenceRequest, is_lost_connection, to_json};
+use abide_api::{AskAsPeerRequest, Convert, KeepPresenceRequest, is_lost_connection};
 use abide_peers::{HEARTBEAT, PeerError, PeerErrorCode, PeerIdentity, PeerRequest, PeerSnapshot, PeerTransport};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
@@ -50,13 +50,13 @@ impl Connection {
             .await?
             .ask_as_peer(self.request(&PeerRequest::News, Duration::ZERO))
             .await;
-        serde_json::from_str(&answer.ok()?.into_inner().answer_json).ok()
+        serde_json::from_value(answer.ok()?.into_inner().into_value().ok()?).ok()
     }
 
     fn request(&self, ask: &PeerRequest, wait: Duration) -> AskAsPeerRequest {
         let org = self.party.org.clone();
         let name = self.presence.name.clone();
-        AskAsPeerRequest { org, name, ask_json: to_json(ask), wait_ms: wait.as_millis() as u32 }
+        AskAsPeerRequest { org, name, ask: ask.clone().into_api(), wait_ms: wait.as_millis() as u32 }
     }
 }
 
@@ -73,14 +73,13 @@ impl PeerTransport for CallExchange<'_> {
                 .ask_as_peer(self.connection.request(&ask, self.deadline.saturating_duration_since(Instant::now())))
                 .await
             {
-                Ok(answer) => break answer.into_inner().answer_json,
+                Ok(answer) => break answer.into_inner(),
                 Err(status) if is_lost_connection(&status) && Instant::now() < self.deadline => was_interrupted = true,
                 Err(status) => return Ok(Err(abide_api::peer_error(status))),
             }
             sleep(RECONNECT_PAUSE).await;
         };
-        let mut answer: Value =
-            answer.parse().map_err(|_| PeerErrorCode::Refused.because("the worker's answer is no JSON"))?;
+        let mut answer = answer.into_value().map_err(|error| PeerErrorCode::Refused.because(error.to_string()))?;
         if was_interrupted && matches!(ask, PeerRequest::InboxRead { again: false }) {
             answer["interrupted"] =
                 "The worker was away meanwhile. Should it have lost an answer, `again` has those messages.".into();

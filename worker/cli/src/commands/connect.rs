@@ -40,7 +40,7 @@ pub async fn connect(globals: &Globals, args: ConnectArgs) -> Result<Exit> {
 
     let report: ConnectReport =
         match response?.into_inner().outcome.context("the worker is of another version than this command")? {
-            Outcome::ReportJson(json) => serde_json::from_str(&json)?,
+            Outcome::Report(report) => report.try_into()?,
             Outcome::Failure(reason) => {
                 output::error(&format!("connecting failed ({}): {}", reason.code, reason.message));
                 if globals.json {

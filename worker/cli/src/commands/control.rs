@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use abide_api::{ControlRunRequest, SendEventRequest, from_json};
+use abide_api::{ControlRunRequest, SendEventRequest};
 use abide_proto::run::{Run, RunState};
 use anyhow::Result;
 use clap::Args;
@@ -83,8 +83,8 @@ pub async fn send(globals: &Globals, SendArgs { run, kind, data, with }: SendArg
     let mut event = Value::from_iter(pairs("--with", &with)?);
     event["type"] = kind.into();
     event["data"] = data.map(json_or_text).unwrap_or_default();
-    let request = SendEventRequest { org: globals.org.clone(), run: run.run.clone(), event_json: event.to_string() };
-    let event: Value = from_json(globals.api().await?.send_event(request).await?.into_inner().event_json)?;
+    let request = SendEventRequest { org: globals.org.clone(), run: run.run.clone(), event: Some((&event).into()) };
+    let event = Value::try_from(globals.api().await?.send_event(request).await?.into_inner().event.unwrap_or_default())?;
     if globals.json {
         output::json(&event)
     } else {

@@ -1,6 +1,6 @@
 //! `abide operations` and `resolve`.
 
-use abide_api::{ListOperationsRequest, ResolveOperationRequest, from_json};
+use abide_api::{Convert, ListOperationsRequest, ResolveOperationRequest, convert_all, list_all};
 use abide_proto::operation::Operation;
 use anyhow::Result;
 use clap::Args;
@@ -21,13 +21,9 @@ pub struct ResolveArgs {
 }
 
 pub async fn list(globals: &Globals, all: bool) -> Result<Exit> {
-    let response =
-        globals.api().await?.list_operations(ListOperationsRequest { org: globals.org.clone(), all }).await?;
-    let operations =
-        response.into_inner().operations_json.into_iter().map(from_json).collect::<Result<Vec<Operation>, _>>()?;
-    if operations.len() >= 1000 {
-        output::warning("these are the latest 1,000; resolve them to see older ones");
-    }
+    let api = globals.api().await?;
+    let request = ListOperationsRequest { org: globals.org.clone(), all, ..Default::default() };
+    let operations: Vec<Operation> = convert_all(list_all!(api.list_operations(request).operations)?)?;
     if globals.json {
         output::json(&operations);
         return Ok(Exit::Done);
@@ -50,7 +46,7 @@ pub async fn resolve(globals: &Globals, args: ResolveArgs) -> Result<Exit> {
         .await?
         .resolve_operation(ResolveOperationRequest { org: globals.org.clone(), operation, happened })
         .await?;
-    let operation: Operation = from_json(response.into_inner().operation_json)?;
+    let operation = Operation::from_api(response.into_inner().operation)?;
     if globals.json {
         output::json(&operation);
     } else {

@@ -1,11 +1,11 @@
 //! `abide records`.
 
-use abide_api::{ClearRecordsRequest, ListCollectionsRequest, ListRecordsRequest, from_json};
+use abide_api::{ClearRecordsRequest, ListCollectionsRequest, ListRecordsRequest, list_all};
 use abide_proto::json::plain;
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 
-use crate::{exit::Exit, globals::Globals, output, render};
+use crate::{exit::Exit, globals::Globals, output, render, spreadsheet::{cell, print_row}};
 
 const DEFAULT_ROWS: u64 = 25;
 /// The number of records to ask for at once. Each may have 64 KiB.
@@ -60,8 +60,8 @@ pub async fn records(
         if export == Some(Format::Csv) && request.cursor.is_none() {
             print_row(page.fields.iter().cloned())?;
         }
-        for json in page.records_json {
-            let record: Map<String, Value> = from_json(json)?;
+        for json in page.records {
+            let record: Map<String, Value> = serde_json::from_str(&json.text)?;
             match export {
                 Some(Format::Jsonl) => output::json_line(&record),
                 Some(Format::Csv) => print_row(record.values().map(cell))?,
@@ -69,7 +69,7 @@ pub async fn records(
             }
             left -= 1;
         }
-        request.cursor = page.cursor;
+        request.cursor = page.next_cursor;
         if left == 0 || request.cursor.is_none() {
             break page.fields;
         }
@@ -87,8 +87,9 @@ pub async fn records(
 }
 
 async fn collections(globals: &Globals, datastore: Option<String>) -> Result<Exit> {
-    let request = ListCollectionsRequest { org: globals.org.clone(), datastore };
-    let all = globals.api().await?.list_collections(request).await?.into_inner().collections.into_iter();
+    let request = ListCollectionsRequest { org: globals.org.clone(), datastore, ..Default::default() };
+    let api = globals.api().await?;
+    let all = list_all!(api.list_collections(request).collections)?.into_iter();
     match all.len() {
         _ if globals.json => output::json(
             &all.map(|collection| json!({"datastore": collection.datastore, "collection": collection.name, "records": collection.records}))
@@ -110,20 +111,4 @@ fn print_table(fields: &[String], records: &[Map<String, Value>]) {
         shown.iter().map(|field| output::excerpt(&record.get(*field).map(plain).unwrap_or_default(), 40)).collect()
     };
     output::grid(shown.iter().map(|field| field.to_uppercase()).collect(), records.iter().map(row));
-}
-
-fn print_row(cells: impl Iterator<Item = String>) -> Result<()> {
-    let mut row = csv::WriterBuilder::new().quote_style(csv::QuoteStyle::NonNumeric).from_writer(Vec::new());
-    row.write_record(cells)?;
-    output::answer(&String::from_utf8(row.into_inner()?)?);
-    Ok(())
-}
-
-/// An apostrophe keeps a spreadsheet from running a text as a formula, or making a number of it. A text's own is doubled,
-/// so that taking one off gives the text back.
-fn cell(value: &Value) -> String {
-    let text = plain(value);
-    let is_formula = text.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']);
-    let is_misread = is_formula || text.starts_with(['\t', '\r', '\n', '\'']) || text.trim().parse::<f64>().is_ok();
-    if is_misread && !value.is_number() { format!("'{text}") } else { text }
 }

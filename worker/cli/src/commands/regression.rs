@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use abide_api::{RecordRunRequest, TestAgentRequest, from_json, to_json};
+use abide_api::{Convert, RecordRunRequest, TestAgentRequest};
 use abide_documents::{Kind, recording::Recording};
 use anyhow::{Context, Result};
 use clap::Args;
@@ -49,7 +49,7 @@ pub struct TestArgs {
 pub async fn record(globals: &Globals, args: RecordArgs) -> Result<Exit> {
     let RecordArgs { run: RunRef { run }, output: file } = args;
     let response = globals.api().await?.record_run(RecordRunRequest { org: globals.org.clone(), run }).await?;
-    let recording: Recording = from_json(response.into_inner().recording_json)?;
+    let recording = Recording::from_api(response.into_inner().recording)?;
     let yaml = crate::yaml::to_string(&serde_json::to_value(&recording)?)?;
     if yaml.len() > abide_documents::MAX_FILE_BYTES {
         output::warning("this is over the 4 MiB that `abide test` reads; remove some replies from its end");
@@ -85,7 +85,7 @@ pub async fn test(globals: &Globals, args: TestArgs) -> Result<Exit> {
         let values = Some(args.values.gather(globals, &endpoint, &mut api, Kind::Agent, &recording.agent).await?);
         let request = TestAgentRequest {
             org: globals.org.clone(),
-            recording_json: to_json(&recording),
+            recording: Some(recording.into()),
             live_model: args.live_model,
             model: args.model.clone(),
             values,

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use abide_api::{Applied, DeleteResourceRequest, GetResourcesRequest};
+use abide_api::{Applied, DeleteResourceRequest, GetResourcesRequest, Resource, list_all};
 use abide_documents::{Kind, Severity};
 use anyhow::Result;
 use clap::Args;
@@ -99,17 +99,10 @@ pub async fn apply(globals: &Globals, args: ApplyArgs) -> Result<Exit> {
 pub async fn get(globals: &Globals, args: GetArgs) -> Result<Exit> {
     let GetArgs { kind, name } = args;
     let one = name.is_some();
-    let response = globals
-        .api()
-        .await?
-        .get_resources(GetResourcesRequest { org: globals.org.clone(), kind: kind.to_string(), name })
-        .await?;
-    let documents = response
-        .into_inner()
-        .documents_json
-        .iter()
-        .map(|json| serde_json::from_str(json))
-        .collect::<Result<Vec<Value>, _>>()?;
+    let api = globals.api().await?;
+    let request = GetResourcesRequest { org: globals.org.clone(), kind: kind.to_string(), name, ..Default::default() };
+    let resources = list_all!(api.get_resources(request).resources)?;
+    let documents = resources.into_iter().map(Resource::into_document).collect::<Result<Vec<_>, _>>()?;
     match &documents[..] {
         [document] if one && globals.json => output::json(document),
         [document] if one => output::answer(&crate::yaml::to_string(document)?),

@@ -1,6 +1,6 @@
 //! `abide schedule`.
 
-use abide_api::{ControlScheduleRequest, ListSchedulesRequest, from_json};
+use abide_api::{ControlScheduleRequest, ListSchedulesRequest, convert_all, list_all};
 use abide_proto::run::ScheduleStatus;
 use anyhow::Result;
 use clap::Subcommand;
@@ -43,9 +43,9 @@ pub async fn schedule(globals: &Globals, command: Option<ScheduleCommand>) -> Re
 }
 
 async fn list(globals: &Globals) -> Result<Exit> {
-    let listed =
-        globals.api().await?.list_schedules(ListSchedulesRequest { org: globals.org.clone() }).await?.into_inner();
-    let schedules = listed.schedules_json.into_iter().map(from_json).collect::<Result<Vec<ScheduleStatus>, _>>()?;
+    let api = globals.api().await?;
+    let request = ListSchedulesRequest { org: globals.org.clone(), ..Default::default() };
+    let schedules: Vec<ScheduleStatus> = convert_all(list_all!(api.list_schedules(request).schedules)?)?;
     if globals.json {
         output::json(&schedules);
     } else if schedules.is_empty() {

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use abide_api::{ListTriggersRequest, TestTriggerRequest, from_json};
+use abide_api::{Convert, ListTriggersRequest, TestTriggerRequest, convert_all, list_all};
 use abide_documents::trigger_status::{DeliveryOutcome, TriggerDelivery, TriggerPreview, TriggerStatus};
 use anyhow::Result;
 use clap::Subcommand;
@@ -54,9 +54,9 @@ pub async fn trigger(globals: &Globals, command: Option<TriggerCommand>) -> Resu
 
 async fn list(globals: &Globals, name: Option<String>) -> Result<Exit> {
     let shown_per_outcome = if name.is_some() { usize::MAX } else { SHOWN_PER_OUTCOME };
-    let request = ListTriggersRequest { org: globals.org.clone(), name };
-    let listed = globals.api().await?.list_triggers(request).await?.into_inner();
-    let triggers = listed.triggers_json.into_iter().map(from_json).collect::<Result<Vec<TriggerStatus>, _>>()?;
+    let request = ListTriggersRequest { org: globals.org.clone(), name, ..Default::default() };
+    let api = globals.api().await?;
+    let triggers: Vec<TriggerStatus> = convert_all(list_all!(api.list_triggers(request).triggers)?)?;
     if globals.json {
         output::json(&triggers);
     } else if triggers.is_empty() {
@@ -103,8 +103,7 @@ async fn test(globals: &Globals, name: String, file: &Path, headers: &[String]) 
     let headers = pairs("--header", headers)?;
     let payload = read_payload(file).map_err(|error| UsageError(format!("cannot read {}: {error}", file.display())))?;
     let request = TestTriggerRequest { org: globals.org.clone(), name, payload, headers };
-    let preview: TriggerPreview =
-        from_json(globals.api().await?.test_trigger(request).await?.into_inner().preview_json)?;
+    let preview = TriggerPreview::from_api(globals.api().await?.test_trigger(request).await?.into_inner().preview)?;
     if globals.json {
         output::json(&preview);
     } else {

@@ -1,6 +1,6 @@
 //! The card for a write whose outcome is unknown, and the page that lists all unresolved writes.
 
-use abide_api::{ListOperationsRequest, ResolveOperationRequest, from_json};
+use abide_api::{ListOperationsRequest, ResolveOperationRequest, convert_all, list_all};
 use abide_proto::{
     access::Permission,
     operation::Operation,
@@ -21,10 +21,11 @@ use crate::{
     user::{FormClient, User},
 };
 
-pub async fn page(mut user: User, Query(paging): Query<Paging>) -> Result<Markup> {
-    let all = user.api.list_operations(ListOperationsRequest::default()).await?.into_inner().operations_json;
+pub async fn page(user: User, Query(paging): Query<Paging>) -> Result<Markup> {
+    let api = &user.api;
+    let all = list_all!(api.list_operations(ListOperationsRequest::default()).operations)?;
     let paging = paging.within(all.len() as u64);
-    let operations = paging.of(&all).iter().cloned().map(from_json).collect::<Result<Vec<Operation>, _>>()?;
+    let operations: Vec<Operation> = convert_all(paging.of(&all).to_vec())?;
     let body = html! {
         (components::heading("Unknown outcomes", "Writes that were sent, and got no answer. abide does not send them again.", html! {}))
         @if operations.is_empty() {

@@ -4,7 +4,8 @@ mod git;
 mod source;
 
 use abide_api::{
-    AwaitPushRequest, DeletePluginRequest, GetPluginsRequest, PushPluginRequest, from_json, push_plugin_request::Source,
+    AwaitPushRequest, Convert, DeletePluginRequest, GetPluginsRequest, PushPluginRequest, convert_all, list_all,
+    push_plugin_request::Source,
 };
 use abide_documents::{
     Kind,
@@ -71,8 +72,8 @@ pub async fn plugin(globals: &Globals, command: PluginCommand) -> Result<Exit> {
             let read = Package::open(zip[..].into()).and_then(|package| abide_plugin::read(&package, &options));
             read.map_err(|causes| Status::failed_precondition(refusal_message(&causes)))?;
             let name = options.name;
-            let entry_json = options.entry.map(|entry| entry.to_string());
-            push(globals, PushPluginRequest { org, source: Some(Source::Zip(zip)), name, entry_json, prefix, dry_run })
+            let entry = options.entry.into_api();
+            push(globals, PushPluginRequest { org, source: Some(Source::Zip(zip)), name, entry, prefix, dry_run })
                 .await?;
         }
         PluginCommand::Rollback { name, version, dry_run } => {
@@ -82,8 +83,8 @@ pub async fn plugin(globals: &Globals, command: PluginCommand) -> Result<Exit> {
         PluginCommand::List => list(globals, &get(globals, None).await?),
         PluginCommand::Show { name } => get(globals, Some(name)).await?.iter().for_each(|report| show(globals, report)),
         PluginCommand::Delete { name } => {
-            let report: Report = from_json(
-                globals.api().await?.delete_plugin(DeletePluginRequest { org, name }).await?.into_inner().report_json,
+            let report = Report::from_api(
+                globals.api().await?.delete_plugin(DeletePluginRequest { org, name }).await?.into_inner().report,
             )?;
             match globals.json {
                 true => output::json(&report),
@@ -99,9 +100,9 @@ pub async fn plugin(globals: &Globals, command: PluginCommand) -> Result<Exit> {
 }
 
 async fn get(globals: &Globals, name: Option<String>) -> Result<Vec<Report>> {
-    let org = globals.org.clone();
-    let reports = globals.api().await?.get_plugins(GetPluginsRequest { org, name }).await?.into_inner().reports_json;
-    Ok(reports.into_iter().map(from_json).collect::<Result<_, _>>()?)
+    let api = globals.api().await?;
+    let request = GetPluginsRequest { org: globals.org.clone(), name, ..Default::default() };
+    Ok(convert_all(list_all!(api.get_plugins(request).reports)?)?)
 }
 
 /// Pushes the plugin and waits for the result, even if the worker restarts.
@@ -113,7 +114,7 @@ async fn push(globals: &Globals, request: PushPluginRequest) -> Result<()> {
     let report: Report = loop {
         match api.await_push(awaited.clone()).await {
             Err(status) if is_lost_connection(&status) => api = endpoint.await_worker().await?.api,
-            reply => break from_json(reply?.into_inner().report_json)?,
+            reply => break Report::from_api(reply?.into_inner().report)?,
         }
     };
     if globals.json {
