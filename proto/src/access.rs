@@ -6,6 +6,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantArray, VariantNames};
 
+use crate::{placeholders::Values, run_limits::SpendingCap};
+
 #[derive(
     Clone,
     Copy,
@@ -26,10 +28,16 @@ use strum::{Display, EnumString, VariantArray, VariantNames};
 pub enum Permission {
     Read,
     Run,
+    /// Extends `run` to the runs of other people, and to schedules.
+    ControlOthers,
     Approve,
     Apply,
     /// Lets a caller say on whose behalf a run acts.
     Channel,
+    /// Lets a product's backend make tokens for its end users.
+    EndUsers,
+    /// Lets a caller erase a customer.
+    Forget,
     ReservedLabels,
     Admin,
 }
@@ -49,6 +57,17 @@ pub struct Token {
     pub person: String,
     pub email: Option<String>,
     pub permissions: BTreeSet<Permission>,
+    pub groups: BTreeSet<String>,
+    /// The agents and workflows that it reaches. If it is empty, it reaches all.
+    pub agents: BTreeSet<String>,
+    /// Staff may use only these, or any if it is empty. An end user's runs get these.
+    pub environments: Vec<String>,
+    /// Whether `person` is the id of an end user.
+    pub end_user: bool,
+    /// What an end user's new sessions get.
+    pub metadata: Values,
+    /// It caps what all of an end user's runs spend, whichever token has started them.
+    pub budget: Option<SpendingCap>,
     pub created_by: String,
     pub created_at: Timestamp,
     pub expires_at: Option<Timestamp>,

@@ -1,10 +1,13 @@
 //! Who a run acts for, as MCP servers are told.
 
-use crate::{channel::Provider, id::SessionId, placeholders::Values};
+use crate::{actor::END_USER_KEY, channel::Provider, id::SessionId, placeholders::Values};
 
 /// These variables have Stigmer's names, because existing server definitions use them.
 pub const RESERVED_KEYS: [&str; 3] =
     ["STIGMER_CALLER_IDENTITY_KIND", "STIGMER_CALLER_IDENTITY_VALUE", "STIGMER_SESSION_ID"];
+
+/// The kind of caller that an end user is.
+pub const END_USER_KIND: &str = "end_user";
 
 const SENDER_KIND: &str = "stigmer.ai/channel-sender-kind";
 const SENDER_IDENTITY: &str = "stigmer.ai/channel-sender-identity";
@@ -24,13 +27,14 @@ impl Caller {
         Self { kind: "anonymous".into(), value: String::new(), session: String::new(), whatsapp_addresses: Vec::new() }
     }
 
-    /// The caller is the channel's sender, or else the session's creator. A blank value counts as absent.
+    /// The caller is the end user, or else the channel's sender, or else the session's creator. A blank value counts as absent.
     pub fn of_session(session: SessionId, metadata: &Values, creator: &str) -> Self {
         let field = |key| metadata.get(key).map(|value| value.trim()).filter(|value| !value.is_empty());
-        let (kind, value) = match (field(SENDER_KIND), field(SENDER_IDENTITY), creator.trim()) {
-            (Some(kind), Some(sender), _) => (kind, sender),
-            (_, _, "") => ("anonymous", ""),
-            (_, _, creator) => ("stigmer_user", creator),
+        let (kind, value) = match (field(END_USER_KEY), field(SENDER_KIND), field(SENDER_IDENTITY), creator.trim()) {
+            (Some(end_user), ..) => (END_USER_KIND, end_user),
+            (_, Some(kind), Some(sender), _) => (kind, sender),
+            (.., "") => ("anonymous", ""),
+            (.., creator) => ("stigmer_user", creator),
         };
         Self { kind: kind.into(), value: value.into(), session: session.to_string(), whatsapp_addresses: Vec::new() }
     }
@@ -46,9 +50,9 @@ impl Caller {
         self.identity().into_iter().chain(others)
     }
 
-    /// Whether this metadata of a session claims a sender.
+    /// Whether this metadata of a session claims a sender or an end user.
     pub fn is_claimed_in(metadata: &Values) -> bool {
-        metadata.contains_key(SENDER_KIND) || metadata.contains_key(SENDER_IDENTITY)
+        [SENDER_KIND, SENDER_IDENTITY, END_USER_KEY].into_iter().any(|key| metadata.contains_key(key))
     }
 
     /// The metadata of a session with this sender.
@@ -65,7 +69,11 @@ impl Caller {
         self.sender().is_none() && self.value == name.trim()
     }
 
-    /// The kind and the identity, if a channel's sender is the caller.
+    pub fn end_user(&self) -> Option<&str> {
+        (self.kind == END_USER_KIND).then_some(&self.value)
+    }
+
+    /// The kind and the identity, if the caller is somebody from outside: a channel's sender or an end user.
     pub fn sender(&self) -> Option<(&str, &str)> {
         (!["anonymous", "stigmer_user"].contains(&self.kind.as_str())).then_some((&self.kind, &self.value))
     }

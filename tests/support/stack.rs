@@ -106,6 +106,12 @@ impl Stack {
         Output::of(self.program(&self.binary, args).envs(env.iter().copied()).spawn().unwrap()).await
     }
 
+    /// Runs a command with this token in place of the home's own.
+    pub async fn as_holder_of(&self, token: &str, args: &[&str]) -> Output {
+        let socket = format!("unix:{}", self.home().join("run/api.sock").display());
+        self.abide_with(&[("ABIDE_ADDRESS", &socket), ("ABIDE_TOKEN", token)], args).await
+    }
+
     /// Gives its secret.
     pub async fn token(&self, org: &str, person: &str, permissions: &str) -> String {
         let made = self.abide(&["token", "create", person, "--permissions", permissions, "--org", org]).await;

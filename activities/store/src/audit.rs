@@ -18,6 +18,16 @@ impl Store {
             .await
     }
 
+    /// Notes that somebody makes tokens for end users, at most once an hour, since a backend makes one for each page view.
+    pub async fn audit_end_user_tokens(&self, org: &str, who: &str, token: Option<&str>) -> Result<()> {
+        let subject = "tokens for end users, from now for up to an hour";
+        let insert = "INSERT INTO audit (org, at, who, token, action, subject, outcome)
+                      SELECT $1, now, $2, $3, 'CreateEndUserToken', $4, 'done' FROM clock WHERE NOT EXISTS (
+                          SELECT 1 FROM audit WHERE action = 'CreateEndUserToken' AND org = $1 AND who = $2
+                          AND at > (SELECT now FROM clock) - 3600000 AND COALESCE(token, '') = COALESCE($3, '') AND outcome = 'done')";
+        sql::query(insert).bind(org).bind(who).bind(token).bind(subject).execute(&self.db.write).await.map(drop)
+    }
+
     /// Stores the action's outcome, and a more exact subject if the action has found one.
     pub async fn conclude_audit(&self, seq: i64, outcome: &str, subject: Option<&str>) -> Result<()> {
         let update = sql::query("UPDATE audit SET outcome = $2, subject = COALESCE($3, subject) WHERE seq = $1");

@@ -45,6 +45,8 @@ impl Store {
     pub async fn steer(&self, run: RunId, text: String, by: &str) -> Result<()> {
         let packed = self.pack(&[Part::Text(text)]).await?;
         let (mut tx, run) = self.begin_on(run).await?;
+        tx.guard_logins_from(&run, by).await?;
+        tx.add_requester(run.id(), by).await?;
         tx.steer(&run, &packed, by).await?;
         tx.commit().await
     }

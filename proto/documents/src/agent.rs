@@ -10,6 +10,7 @@ use crate::{
     builtin::Builtin,
     datastore::DatastoreUsage,
     declarations::{Declarations, check_variable_names},
+    end_users::EndUserSettings,
     fields::{check_condition, is_default},
     harness::{HarnessSpec, Preset},
     kind::Kind,
@@ -68,6 +69,9 @@ pub struct AgentSpec {
     pub harness: Option<HarnessSpec>,
     #[serde(skip_serializing_if = "is_default")]
     pub notify: Option<Notify>,
+    /// What end users see besides the conversation.
+    #[serde(skip_serializing_if = "is_default")]
+    pub end_users: EndUserSettings,
     #[serde(skip_serializing_if = "is_default")]
     pub icon_url: String,
     #[serde(skip_serializing_if = "is_default")]

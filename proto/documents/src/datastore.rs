@@ -56,7 +56,7 @@ pub struct BoundSubject {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ChannelSender {
-    /// `whatsapp_phone` or `slack_user_id`.
+    /// `whatsapp_phone`, `slack_user_id` or `end_user`.
     pub sender_kind: String,
     pub value: String,
 }

@@ -270,6 +270,7 @@ async fn an_agent_means_its_own_child_lifts_no_pause_of_a_person_and_steers_anot
         text(&stranger.refusal("session_rename", json!({"session": idle, "name": "x"})).await["message"]),
         &["`channel`"],
     );
+    has(text(&stranger.refusal("session_resume", json!({"session": idle})).await["message"]), &["`control-others`"]);
     owner.call("message_send", call).await;
     stack.completed(&meddler).await;
     let results = last_of(&model, "buyer").results;

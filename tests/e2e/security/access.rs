@@ -30,22 +30,26 @@ const TABLE: [(&str, &str); 13] = [
     (
         "read run approve admin",
         "GetResources GetPlugins ListRuns ListSchedules ListInbox ListOperations GetQuestion GetReview GetPatch GetHistory RecordRun \
-         GetOverwrittenFiles ListTriggers ListServers GetSpending CreateSignIn KeepPresence AskAsPeer",
+         ListLogins DeleteLogin GetOverwrittenFiles ListTriggers ListServers GetSpending ListBudgets CreateSignIn KeepPresence AskAsPeer",
     ),
     ("run admin own", "SendEvent"),
-    ("run apply admin", "TestTrigger"),
-    ("run admin", "StartRun ControlRun RecoverRun ControlSchedule GetRunToken TestAgent"),
+    ("run apply admin", "BeginLogin FinishLogin TestTrigger"),
+    ("run admin", "BeginRequestedLogin StartRun ControlRun RecoverRun ControlSchedule GetRunToken TestAgent"),
     ("approve admin", "Decide Answer DecideReview ResolveOperation"),
     (
         "apply admin",
-        "Apply DeleteResource ConnectServer BeginLogin FinishLogin PushPlugin AwaitPush DeletePlugin \
+        "Apply DeleteResource ConnectServer PushPlugin AwaitPush DeletePlugin \
          ListCollections ListRecords ClearRecords",
     ),
-    ("admin", "CreateToken ListTokens RevokeToken ListAudit"),
+    ("admin", "CreateToken CreateEndUserToken ListTokens RevokeToken ListAudit"),
     ("", "CollectGarbage Reseal"),
     ("", "RedeemSignIn GetSignIn EndSignIn"),
     ("", "Dial Work Keep PutFile GetBlob ListClosedAddresses"),
 ];
+
+/// The only RPCs that an end user's token gets through to.
+const OPEN_TO_END_USERS: &str = "GetStatus ListVariables ListRuns FindSession StartRun GetRun GetTree WatchRun ControlRun Decide \
+    GetQuestion Answer ListSessions GetSession ListMessages ListLogins DeleteLogin BeginRequestedLogin";
 
 /// Gives the API's address.
 async fn on_tcp(shop: &Shop, config: &str) -> String {
@@ -90,6 +94,8 @@ async fn every_rpc_lets_through_just_whom_the_table_says() {
         shop.token("rival", "di", "admin").await,
         std::fs::read_to_string(shop.home().join("keys/api.token")).unwrap(),
     );
+    let end_user = shop.json(0, &["token", "create", "ann", "--end-user", "--agents", "clerk"]).await;
+    let anns = shop.as_holder_of(text(&end_user["secret"]), &["run", "clerk", "go", "--json"]).await.exits(3).json();
     let forged = tokens[7].1.replace(&run, &other);
 
     let pool = DescriptorPool::decode(DESCRIPTORS).unwrap();
@@ -113,7 +119,16 @@ async fn every_rpc_lets_through_just_whom_the_table_says() {
                 "{rpc} with {name}: {code:?}"
             );
         }
-        if method.input().get_field_by_name("run").or(method.input().get_field_by_name("approval")).is_some() {
+        let names_run_or_approval = ["run", "approval"].iter().any(|name| method.input().get_field_by_name(name).is_some());
+        if !OPEN_TO_END_USERS.split(' ').any(|name| name == rpc) {
+            let own = [("run", text(&anns["id"]))];
+            let code = call(&channel, method, text(&end_user["secret"]), &own).await;
+            let is_unnamed_operation = (rpc, code) == ("ResolveOperation", Code::NotFound);
+            assert!(is_unnamed_operation || matches!(code, Code::PermissionDenied | Code::Unauthenticated), "{rpc}: {code:?}");
+        } else if names_run_or_approval {
+            assert_eq!(call(&channel, method, text(&end_user["secret"]), &fields).await, Code::NotFound, "{rpc}");
+        }
+        if names_run_or_approval {
             let in_own_org = [
                 ("run", &*run),
                 ("approval", &approval),
@@ -157,7 +172,8 @@ async fn people_work_over_tls_in_their_own_organisation_and_are_audited() {
     has(&shop.abide(&["up"]).await.exits(1).stderr, &["tokens would travel in the clear"]);
     let authority = Authority::generate().install(&shop);
     let address = on_tcp(&shop, "tls_cert = 'cert.pem'\ntls_key = 'key.pem'").await;
-    let (dev, other) = (shop.token("acme", "dev", "apply,run").await, shop.token("acme", "other", "run").await);
+    let (dev, other) = (shop.token("acme", "dev", "apply,run").await, shop.token("acme", "other", "run,control-others").await);
+    let colleague = shop.token("acme", "colleague", "run,channel").await;
     let boss = shop
         .json(
             0,
@@ -198,6 +214,11 @@ async fn people_work_over_tls_in_their_own_organisation_and_are_audited() {
         (&other, &["run", "clerk", "go", "--session", text(&run["session"])], "`channel`"),
         (&other, &["recover", text(&run["id"])], "`channel`"),
         (&other, &["steer", text(&run["id"]), "faster"], "`channel`"),
+        (&colleague, &["cancel", text(&run["id"])], "`control-others`"),
+        (&colleague, &["pause", text(&run["id"])], "`control-others`"),
+        (&colleague, &["steer", text(&run["id"]), "faster"], "`control-others`"),
+        (&colleague, &["recover", text(&run["id"])], "`control-others`"),
+        (&colleague, &["token", "run", text(&run["id"])], "`control-others`"),
         (&dev, &["apply", "-f", "abroad.yaml"], "organisation `acme`"),
         (&dev, &["apply", "-f", "labelled.yaml"], "`reserved-labels`"),
         (&dev, &["apply", "-f", "for-sender.yaml"], "`channel`"),

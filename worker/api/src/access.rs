@@ -1,116 +1,27 @@
 //! The one check that every call passes: whose token it is, what that may do, and in which organisation.
 
-use std::{
-    collections::BTreeSet,
-    sync::{Arc, OnceLock},
-};
+mod reach;
 
 use abide_api::*;
 use abide_documents::DEFAULT_ORG;
 use abide_peers::PeerRequest;
 use abide_proto::{
     access::{Permission, Permission::*},
-    id::RunId,
     message::clip,
 };
-use abide_store::{SignIn, SignInSecret, Store};
+use abide_store::SignInSecret;
 use abide_telemetry::{Span, metrics::API_CALLS};
 use tonic::{Code, Request, Response, Status};
 
-use super::{Api, Result, status};
+use super::{
+    Api, Result,
+    bearer::{Bearer, LONGEST_SUBJECT, Principal, without_cause},
+    status,
+};
 
 const LONGEST_ORG: usize = 256;
-const LONGEST_SUBJECT: usize = 4000;
-
-/// Whoever has made a call.
-#[derive(Clone)]
-pub struct Bearer {
-    /// This is the name in decisions, sessions and the audit log.
-    pub name: String,
-    principal: Principal,
-    /// It is set for a call from the console.
-    pub sign_in: Option<(SignIn, SignInSecret)>,
-    /// What the call has turned out to be about, for the audit log.
-    subject: Arc<OnceLock<String>>,
-}
-
-#[derive(Clone)]
-enum Principal {
-    /// The owner has the home's own token, and so may do everything everywhere.
-    Owner,
-    Person {
-        token: String,
-        org: String,
-        permissions: BTreeSet<Permission>,
-    },
-    /// A run's own token. `token` is the id of the token that asked for it, and is empty for the owner.
-    Run {
-        run: RunId,
-        org: String,
-        token: String,
-    },
-}
 
 impl Bearer {
-    pub fn owner(name: String) -> Self {
-        Self { name, principal: Principal::Owner, sign_in: None, subject: Arc::default() }
-    }
-
-    pub fn may(&self, wanted: Permission) -> bool {
-        match &self.principal {
-            Principal::Owner => true,
-            Principal::Person { permissions, .. } => permissions.iter().any(|held| held.includes(wanted)),
-            Principal::Run { .. } => false,
-        }
-    }
-
-    /// `what` completes "… needs the permission".
-    pub fn require(&self, wanted: Permission, what: &str) -> Result<(), Status> {
-        self.may(wanted).then_some(()).ok_or_else(|| {
-            Status::permission_denied(format!("{what} needs the permission `{wanted}`, which this token lacks"))
-        })
-    }
-
-    pub fn require_org(&self, org: &str) -> Result<(), Status> {
-        match self.org() {
-            Some(own) if own != org => {
-                Err(Status::permission_denied(format!("this token is for the organisation `{own}`, and no other")))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// Replaces the subject in the call's audit entry by a more exact one.
-    pub fn set_audit_subject(&self, subject: String) {
-        self.subject.get_or_init(|| clip(subject, LONGEST_SUBJECT));
-    }
-
-    /// Returns the token's id, or None for the owner.
-    pub fn token(&self) -> Option<&str> {
-        match &self.principal {
-            Principal::Owner => None,
-            Principal::Person { token, .. } | Principal::Run { token, .. } => {
-                Some(token.as_str()).filter(|token| !token.is_empty())
-            }
-        }
-    }
-
-    /// Whether the token or the sign-in is no longer in force. A long call asks this from time to time.
-    pub async fn has_expired(&self, store: &Store) -> abide_store::Result<bool> {
-        match (&self.sign_in, self.token()) {
-            (Some((sign_in, pass)), _) => Ok(store.sign_in(&sign_in.id, *pass).await?.is_none()),
-            (None, Some(token)) => store.is_revoked_or_expired(token).await,
-            (None, None) => Ok(false),
-        }
-    }
-
-    fn org(&self) -> Option<&str> {
-        match &self.principal {
-            Principal::Owner => None,
-            Principal::Person { org, .. } | Principal::Run { org, .. } => Some(org),
-        }
-    }
-
     fn admit<R: AuthorizedRequest>(&self, request: &mut R) -> Result<(), Status> {
         self.require_org(request.org())?;
         match (&self.principal, R::NEEDS) {
@@ -119,6 +30,8 @@ impl Bearer {
                 _ => Err(Status::permission_denied(format!("{} is for the console's own tokens", R::RPC))),
             },
             (Principal::Owner, _) | (_, AccessRequirement::AnyToken) => Ok(()),
+            // The table in `reach.rs` decides.
+            (Principal::EndUser { .. }, _) => Ok(()),
             (Principal::Run { run, .. }, _) => {
                 let named = request
                     .run()
@@ -147,7 +60,7 @@ pub enum AccessRequirement {
 }
 
 /// The access rule of one RPC, implemented for its request.
-pub trait AuthorizedRequest {
+pub trait AuthorizedRequest: Send + 'static {
     const RPC: &str;
     const NEEDS: AccessRequirement;
 
@@ -205,7 +118,12 @@ guards! {
     GetPluginsRequest: READ;
     ListServersRequest: READ;
     GetSpendingRequest: READ;
+    ListBudgetsRequest: READ;
     ListRunsRequest: READ;
+    ListSessionsRequest: READ;
+    GetSessionRequest: READ;
+    ListMessagesRequest: READ;
+    FindSessionRequest: READ;
     ListSchedulesRequest: READ;
     ListTriggersRequest: READ;
     ListInboxRequest: READ;
@@ -217,7 +135,7 @@ guards! {
     GetHistoryRequest: READ;
     RecordRunRequest: READ;
 
-    StartRunRequest: RUN, audits |it| it.approve_all.then(|| format!("{} with --approve-all", it.agent));
+    StartRunRequest: RUN, audits |it| it.approve_all.then(|| format!("{} with --approve-all", it.name));
     SendEventRequest: RUN, or its run, audits |it| it.run.clone();
     ControlRunRequest: RUN, audits |it| format!("{} {}", it.command, it.run);
     RecoverRunRequest: RUN, audits |it| it.run.clone();
@@ -226,7 +144,7 @@ guards! {
     TestAgentRequest: RUN;
     TestTriggerRequest: AccessRequirement::OneOf(&[Permission::Run, Apply]);
     KeepPresenceRequest: READ;
-    AskAsPeerRequest: READ, audits |it| serde_json::from_str(&it.ask_json).ok().as_ref().and_then(PeerRequest::control);
+    AskAsPeerRequest: READ, audits |it| PeerRequest::from_api(it.ask.clone()).ok()?.control();
 
     DecideRequest: APPROVE, audits |it| format!("{} {}", it.decision, it.approval);
     AnswerRequest: APPROVE, audits |it| format!("{} {}", if it.decline { "declined" } else { "answered" }, it.question);
@@ -242,13 +160,18 @@ guards! {
     ListRecordsRequest: APPLY, audits |it| it.cursor.is_none().then(|| format!("{} {}", it.datastore, it.collection));
     ClearRecordsRequest: APPLY, audits |it| format!("{} {}", it.datastore, it.collection);
     ConnectServerRequest: APPLY, audits |it| it.server.clone();
-    BeginLoginRequest: APPLY, audits |it| it.server.clone();
-    FinishLoginRequest: APPLY;
+    BeginLoginRequest: AccessRequirement::OneOf(&[Permission::Run, Apply]), audits |it| it.server.clone();
+    FinishLoginRequest: AccessRequirement::OneOf(&[Permission::Run, Apply]);
+    BeginRequestedLoginRequest: RUN, audits |it| it.question.clone();
+    ListLoginsRequest: READ;
+    DeleteLoginRequest: READ, audits |it| format!("{} {}", it.server, it.user.as_deref().unwrap_or_default()).trim().to_owned();
     PushPluginRequest: APPLY, audits |it| (!it.dry_run).then(|| it.name.clone().unwrap_or_default());
     AwaitPushRequest: APPLY;
     DeletePluginRequest: APPLY, audits |it| it.name.clone();
 
     CreateTokenRequest: ADMIN, audits |it| format!("{}: {}", it.person, it.permissions.join(", "));
+    // Only refusals are audited here. An entry for each page view would fill the log, so the handler writes one an hour.
+    CreateEndUserTokenRequest: AccessRequirement::OneOf(&[EndUsers]);
     RevokeTokenRequest: ADMIN, audits |it| it.id.clone();
     ListTokensRequest: ADMIN;
     ListAuditRequest: ADMIN;
@@ -259,12 +182,13 @@ guards! {
     EndSignInRequest: AccessRequirement::SignIn(&[SignInSecret::Key]);
 
     CollectGarbageRequest: AccessRequirement::Owner, audits |it| (!it.dry_run).then(|| it.keep_seconds.map_or("content".into(), |keep| format!("runs older than {keep} s{}", if it.all_orgs { " in all organisations" } else { "" })));
+    ForgetRequest: AccessRequirement::OneOf(&[Permission::Forget]), audits |it| it.confirm.then(|| "a customer".to_owned());
     ResealRequest: AccessRequirement::Owner, audits |_| "all secrets".to_owned();
 }
 
 /// The service. It has its [`Api`] only through [`Self::guarded`].
 pub struct AuthorizingService {
-    api: Api,
+    pub(super) api: Api,
     /// It is None on TCP, and for the console.
     owners_token: Option<String>,
 }
@@ -299,10 +223,10 @@ impl AuthorizingService {
         API_CALLS
             .with_label_values(&[R::RPC, &format!("{:?}", answer.as_ref().map_or_else(Status::code, |_| Code::Ok))])
             .inc();
-        answer.map(Response::new)
+        answer.map(Response::new).map_err(with_details)
     }
 
-    async fn audited<R: AuthorizedRequest, T, Work: Future<Output = Result<T>>>(
+    pub(super) async fn audited<R: AuthorizedRequest, T, Work: Future<Output = Result<T>>>(
         &self,
         bearer: Bearer,
         mut request: R,
@@ -318,7 +242,9 @@ impl AuthorizingService {
         }
         // An attempt on another organisation is audited in the caller's own.
         let org = bearer.org().unwrap_or(request.org()).to_owned();
-        let entry = match request.subject() {
+        let is_refused_minting = R::RPC == CreateEndUserTokenRequest::RPC && !bearer.may(EndUsers);
+        let subject = if is_refused_minting { Some("a token for an end user".into()) } else { request.subject() };
+        let entry = match subject {
             Some(subject) => Some(
                 store
                     .audit(&org, &bearer.name, bearer.token(), R::RPC, &clip(subject, LONGEST_SUBJECT))
@@ -327,7 +253,11 @@ impl AuthorizingService {
             ),
             None => None,
         };
-        let answer = match bearer.admit(&mut request) {
+        let admitted = match bearer.admit(&mut request) {
+            Ok(()) => Box::pin(reach::confine(store, &bearer, &org, R::RPC, &mut request)).await,
+            denied => denied,
+        };
+        let answer = match admitted {
             Ok(()) => work(Api { bearer: bearer.clone(), ..self.api.clone() }, request).await.map_err(Status::from),
             Err(denied) => Err(denied),
         };
@@ -340,7 +270,7 @@ impl AuthorizingService {
         {
             tracing::warn!(%error, entry, "cannot add an outcome to the audit log");
         }
-        answer
+        answer.map_err(|status| bearer.shown_error(status))
     }
 
     async fn bearer(&self, secret: &str) -> Result<Bearer, Status> {
@@ -348,27 +278,13 @@ impl AuthorizingService {
         let matches_secret = |token: &String| {
             aws_lc_rs::constant_time::verify_slices_are_equal(secret.as_bytes(), token.as_bytes()).is_ok()
         };
-        let sign_in = store.sign_in_of(secret).await.map_err(status)?;
-        let (name, principal) = if self.owners_token.as_ref().is_some_and(matches_secret) {
-            (self.api.bearer.name.clone(), Principal::Owner)
-        } else if let Some((SignIn { org, person, token, permissions, .. }, pass)) = sign_in.clone() {
-            let permissions = match pass {
-                SignInSecret::Link => BTreeSet::new(),
-                SignInSecret::Key => permissions,
-            };
-            (person, Principal::Person { token, org, permissions })
-        } else if let Some((run, org, token)) = store.run_of_token(secret).await.map_err(status)? {
-            (format!("run {run}"), Principal::Run { run, org, token })
-        } else if let Some(token) = store.token(secret).await.map_err(status)? {
-            (
-                token.email.unwrap_or(token.person),
-                Principal::Person { token: token.id, org: token.org, permissions: token.permissions },
-            )
-        } else {
-            return Err(Status::unauthenticated(
-                "the worker refused the token; set ABIDE_TOKEN to one from `abide token create` that is still in force",
-            ));
-        };
-        Ok(Bearer { name, principal, sign_in, subject: Arc::default() })
+        if self.owners_token.as_ref().is_some_and(matches_secret) {
+            return Ok(Bearer::owner(self.api.bearer.name.clone()));
+        }
+        // The caller may be an end user, who is told nothing of the store.
+        let bearer = Bearer::of_secret(store, secret).await.map_err(status).map_err(without_cause)?;
+        bearer.ok_or(Status::unauthenticated(
+            "the worker refused the token; set ABIDE_TOKEN to one from `abide token create` that is still in force",
+        ))
     }
 }

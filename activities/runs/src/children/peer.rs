@@ -25,9 +25,9 @@ impl Runs {
         let target = RunTarget { kind: Some(Kind::Agent), name: agent, version: None };
         let options = RunOptions { input: Some(message), ..parent.inherited_options() };
         let run = self.prepare_by_name(parent.org, target, options).await?;
-        // A channel's sender has been given this one agent to talk to.
+        // A channel's sender or an end user has been given this one agent to talk to.
         if caller.sender().is_some() && run.run_spec.agent.slug != parent.run_spec.agent.slug {
-            return Err(Error::refused("a run for a channel's sender can start no agent but its own"));
+            return Err(Error::refused("a run for a channel's sender or an end user can start no agent but its own"));
         }
         let parent = Some(Parent { run: parent.id, key, task: None, is_sub_agent: false });
         Ok(self.store.create_run(run, RunLinks { parent, session_name, ..RunLinks::default() }).await?)

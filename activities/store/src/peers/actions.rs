@@ -102,6 +102,15 @@ impl Tx<'_> {
                 let locked = self.lock(run).await?;
                 if let Some(agent_run) = agent_run {
                     self.limit_steering(run, agent_run.id(), by).await?;
+                    for person in self.requesters(agent_run.id()).await? {
+                        self.guard_logins_from(&locked, &person).await?;
+                        self.add_requester(run, &person).await?;
+                    }
+                } else {
+                    // A client's address is `PERSON/NAME`.
+                    let person = peer.rsplit_once('/').map_or(peer, |(person, _)| person);
+                    self.guard_logins_from(&locked, person).await?;
+                    self.add_requester(run, person).await?;
                 }
                 self.steer(&locked, &Packed::inline(&[Part::Text(text)]), by).await?;
                 Ok(json!({"run": run, "steered": true}))

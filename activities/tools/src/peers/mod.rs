@@ -1,6 +1,7 @@
 //! The worker's side of the tools of peers: for an agent's calls, and for MCP clients through the API.
 
 mod agent;
+mod client;
 mod pages;
 mod request_handler;
 
@@ -10,6 +11,7 @@ use abide_peers::PeerRequest;
 use abide_proto::placeholders::Values;
 use abide_store::{PeerActor, Result, Store};
 pub use agent::call;
+pub use client::PeerClient;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
@@ -17,15 +19,6 @@ use crate::peers::request_handler::{PeerAccess, PeerRequestHandler};
 
 /// How often a client's wait looks at the store.
 const POLL: Duration = Duration::from_millis(100);
-
-/// An MCP client that acts as a peer through the API.
-pub struct PeerClient {
-    pub org: String,
-    pub address: String,
-    pub person: String,
-    /// Whether it may also steer the runs that act for somebody else.
-    pub steers_any: bool,
-}
 
 /// Answers a client's request. If the answer is not final, this waits up to `wait` for one that is.
 pub async fn answer_client(
@@ -35,12 +28,12 @@ pub async fn answer_client(
     request: PeerRequest,
     wait: Duration,
 ) -> Result<Value> {
-    let PeerClient { org, address, person, steers_any } = &client;
+    let PeerClient { org, address, .. } = &client;
     let handler = PeerRequestHandler {
         store,
         provider_settings,
         actor: PeerActor { org, peer: address, by: address, call: None },
-        access: PeerAccess::Client { person, steers_any: *steers_any },
+        access: PeerAccess::Client(&client),
     };
     let deadline = Instant::now() + wait;
     // Only a new message ends the wait. Otherwise a client that leaves one unread could never wait.

@@ -1,11 +1,11 @@
 //! Answers one request of a peer, as far as that peer may reach.
 
-use abide_peers::{Awaited, MAX_MESSAGE_BYTES, PeerErrorCode, PeerRequest, check_text, session_of};
-use abide_proto::{placeholders::Values, run::Run};
+use abide_peers::{Awaited, MAX_MESSAGE_BYTES, PeerErrorCode, PeerRequest, PeerSnapshot, check_text, session_of};
+use abide_proto::{id::RunId, placeholders::Values, run::Run};
 use abide_store::{Error, PeerAction, PeerActor, Result, SessionInfo, Store};
 use serde_json::{Value, json};
 
-use super::pages;
+use super::{client::PeerClient, pages};
 use crate::ToolContext;
 
 pub(super) struct PeerRequestHandler<'a> {
@@ -19,7 +19,7 @@ pub(super) struct PeerRequestHandler<'a> {
 #[derive(Clone, Copy)]
 pub(super) enum PeerAccess<'a> {
     /// Its token's permissions have been checked.
-    Client { person: &'a str, steers_any: bool },
+    Client(&'a PeerClient),
     /// It reads and controls only the sessions that act for its own caller.
     Agent(&'a ToolContext<'a>),
 }
@@ -31,10 +31,10 @@ impl PeerRequestHandler<'_> {
         let PeerActor { org, peer: me, .. } = self.actor;
         let complete = |answer| Ok((answer, None));
         let action = match ask {
-            PeerRequest::Address { name } => return complete(store.address(org, me, &name).await?.into()),
-            PeerRequest::News => return complete(json!(store.peer_snapshot(org, me).await?)),
+            PeerRequest::Address { name } => return complete(self.address(&name).await?.into()),
+            PeerRequest::News => return complete(json!(self.snapshot().await?)),
             PeerRequest::PeersList => {
-                let news = store.peer_snapshot(org, me).await?;
+                let news = self.snapshot().await?;
                 let peers = news.peers.values().map(|peer| {
                     let mut shown = json!(peer);
                     shown["blockage"] = json!(news.blockages.get(&peer.peer));
@@ -68,7 +68,7 @@ impl PeerRequestHandler<'_> {
             }
             PeerRequest::RunRead { run, until_ended, page } => {
                 // Its state is read first, so that the events which led to it are there.
-                let mut run = store.run(store.find_run(org, &run).await?).await?;
+                let mut run = store.run(self.hide_cause(store.find_run(org, &run).await)?).await?;
                 self.session(&run.session.to_string()).await?;
                 let mut answer = pages::of_run(store, run.id, page).await?;
                 let is_last_page = answer["more"] == false;
@@ -85,13 +85,13 @@ impl PeerRequestHandler<'_> {
                 PeerAction::Send(message)
             }
             PeerRequest::Append { entry } => PeerAction::Append(entry),
-            PeerRequest::BlockageRaise(blockage) => PeerAction::Block(Some(blockage)),
+            PeerRequest::BlockageRaise { notice } => PeerAction::Block(Some(notice)),
             PeerRequest::BlockageResolve => PeerAction::Block(None),
             PeerRequest::SessionSteer { session, message } => {
                 self.steering(self.session(&session).await?, message).await?
             }
-            PeerRequest::SessionPause { session } => PeerAction::Pause(self.session(&session).await?.run),
-            PeerRequest::SessionResume { session } => PeerAction::Resume(self.session(&session).await?.run),
+            PeerRequest::SessionPause { session } => PeerAction::Pause(self.run_to_control(&session).await?),
+            PeerRequest::SessionResume { session } => PeerAction::Resume(self.run_to_control(&session).await?),
             PeerRequest::SessionRename { session: Some(session), name } => {
                 let session = self.session(&session).await?;
                 self.require_control(&session, "renaming").await?;
@@ -124,24 +124,83 @@ impl PeerRequestHandler<'_> {
 
     async fn session(&self, name: &str) -> Result<SessionInfo> {
         let store = self.store;
-        let session = store.session_named(self.actor.org, self.actor.peer, name).await?;
+        let session = self.hide_cause(store.session_named(self.actor.org, self.actor.peer, name).await)?;
         if matches!(self.access, PeerAccess::Agent(_)) && !self.acts_for_same_caller(&session).await? {
-            return Err(Error::Refused("that session acts for somebody else; you can only send it a message".into()));
+            let why = "that session acts for somebody else; you can only send it a message";
+            return self.hide_cause(Err(Error::Refused(why.into())));
         }
         Ok(session)
+    }
+
+    /// An end user's agent knows only of the sessions that act for that end user, since it may tell them whatever it learns.
+    fn acts_for_end_user(&self) -> bool {
+        matches!(self.access, PeerAccess::Agent(own) if own.caller.end_user().is_some())
+    }
+
+    /// Keeps a failed search from telling an end user's agent of other people's sessions.
+    fn hide_cause<T>(&self, found: Result<T>) -> Result<T> {
+        match found {
+            Err(Error::NotFound(_) | Error::Refused(_)) if self.acts_for_end_user() => Err(no_own_session()),
+            found => found,
+        }
+    }
+
+    async fn knows_of(&self, address: &str) -> Result<bool> {
+        if !self.acts_for_end_user() {
+            return Ok(true);
+        }
+        let Some(session) = session_of(address) else { return Ok(false) };
+        self.acts_for_same_caller(&self.store.session(session).await?).await
+    }
+
+    /// An agent's messages and negotiations get their addresses from here.
+    async fn address(&self, name: &str) -> Result<String> {
+        let address = self.hide_cause(self.store.address(self.actor.org, self.actor.peer, name).await)?;
+        if self.knows_of(&address).await? { Ok(address) } else { Err(no_own_session()) }
+    }
+
+    async fn snapshot(&self) -> Result<PeerSnapshot> {
+        let mut snapshot = self.store.peer_snapshot(self.actor.org, self.actor.peer).await?;
+        let addresses: Vec<String> = snapshot.peers.keys().chain(snapshot.blockages.keys()).cloned().collect();
+        for address in addresses {
+            if !self.knows_of(&address).await? {
+                snapshot.peers.remove(&address);
+                snapshot.blockages.remove(&address);
+            }
+        }
+        Ok(snapshot)
+    }
+
+    async fn run_to_control(&self, name: &str) -> Result<RunId> {
+        let session = self.session(name).await?;
+        self.require_own_run(&session).await?;
+        Ok(session.run)
+    }
+
+    async fn require_own_run(&self, session: &SessionInfo) -> Result<()> {
+        if let PeerAccess::Client(client) = self.access
+            && !client.controls_others
+            && !self.store.ownership(session.run).await?.belongs_to(&client.person)
+        {
+            return Err(Error::Refused("controlling somebody else's run needs the permission `control-others`".into()));
+        }
+        Ok(())
     }
 
     async fn acts_for_same_caller(&self, session: &SessionInfo) -> Result<bool> {
         let caller = self.store.caller(session.id).await?;
         Ok(match self.access {
-            PeerAccess::Client { person, steers_any } => steers_any || caller.is_person(person),
+            PeerAccess::Client(client) => client.steers_any || caller.is_person(&client.person.name()),
             PeerAccess::Agent(own) => caller.identity() == own.caller.identity(),
         })
     }
 
     async fn require_control(&self, session: &SessionInfo, action: &str) -> Result<()> {
         let refusal = || format!("{action} a session that acts for somebody else needs the permission `channel`");
-        if self.acts_for_same_caller(session).await? { Ok(()) } else { Err(Error::Refused(refusal())) }
+        if !self.acts_for_same_caller(session).await? {
+            return Err(Error::Refused(refusal()));
+        }
+        self.require_own_run(session).await
     }
 
     /// Whether the session's run is live, and writes without asking anybody.
@@ -173,7 +232,7 @@ impl PeerRequestHandler<'_> {
             run_info => run_info?,
         };
         let message = match self.access {
-            PeerAccess::Client { .. } => message,
+            PeerAccess::Client(_) => message,
             PeerAccess::Agent(own) if run_info.run_spec.approve_all && !own.run_spec.approve_all => {
                 return Err(Error::Refused("that run asks for no approvals and yours does; send it a message".into()));
             }
@@ -183,6 +242,10 @@ impl PeerRequestHandler<'_> {
         };
         Ok(PeerAction::Steer(session.run, run_info.variables.mask(self.provider_settings).text(&message)))
     }
+}
+
+fn no_own_session() -> Error {
+    Error::NotFound("that does not name exactly one of your user's sessions; give the id".into())
 }
 
 fn awaited(run: &Run, until_ended: bool) -> Option<Awaited> {
