@@ -17,9 +17,9 @@ async fn connect(flows: &Flows) -> AbideServiceClient<InterceptedService<Channel
 /// Checks that pages of one item make up the same list as one large page, and that the list has several items.
 macro_rules! assert_pages {
     ($api:ident.$rpc:ident($request:expr).$items:ident) => {{
-        let whole = list_all!($api.$rpc($request).$items).unwrap();
-        assert!(whole.len() > 1, "{} has {} items", stringify!($rpc), whole.len());
         let mut request = $request;
+        let whole = list_all!($api.$rpc(request.clone()).$items).unwrap();
+        assert!(whole.len() > 1, "{} has {} items", stringify!($rpc), whole.len());
         request.limit = 1;
         for (place, item) in whole.iter().enumerate() {
             let page = $api.$rpc(request.clone()).await.unwrap().into_inner();
@@ -55,8 +55,8 @@ async fn lists_page_and_the_command_line_prints_them_whole() {
     let mut api = connect(&flows).await;
     let agents = GetResourcesRequest { kind: "Agent".into(), ..Default::default() };
     let variables = ListVariablesRequest { kind: "Agent".into(), name: "wide".into(), ..Default::default() };
-    assert_pages!(api.get_resources(agents.clone()).resources);
-    assert_pages!(api.list_variables(variables.clone()).names);
+    assert_pages!(api.get_resources(agents).resources);
+    assert_pages!(api.list_variables(variables).names);
     assert_pages!(api.list_servers(ListServersRequest::default()).servers);
     assert_pages!(api.list_collections(ListCollectionsRequest::default()).collections);
     assert_pages!(api.list_schedules(ListSchedulesRequest::default()).schedules);
