@@ -5,10 +5,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{
+    approvers::{ApprovalChange, ApprovalProgress},
     channel::SendOutcome,
     failure::Failure,
     harness::HarnessPermission,
-    id::{ApprovalId, ChangeSetId, OperationId, QuestionId, RunId},
+    id::{ApprovalId, ChangeSetId, OperationId, QuestionId, RunId, WaitId},
     question::Action,
     review::FileDecision,
     run::{CallOutcome, Decision, PolicySource, RunState, Usage},
@@ -89,6 +90,14 @@ pub enum EventKind {
         decision: Decision,
         by: String,
         comment: Option<String>,
+    },
+    /// An approval or a task's question has a rule for its approvers, and this is how far it has got.
+    ApprovalUpdated {
+        wait: WaitId,
+        change: ApprovalChange,
+        by: Option<String>,
+        comment: Option<String>,
+        progress: ApprovalProgress,
     },
     QuestionAsked {
         server: String,
@@ -312,6 +321,7 @@ impl View {
                 Call { .. }
                 | ApprovalRequested { .. }
                 | ApprovalDecided { .. }
+                | ApprovalUpdated { .. }
                 | QuestionAsked { .. }
                 | QuestionAnswered { .. }
                 | Captured { .. }
@@ -335,6 +345,9 @@ pub enum Delta {
     Text {
         step: u32,
         text: String,
+        /// How many bytes of this reply came before the piece. After a crash, the step's text begins at 0 again.
+        #[serde(default)]
+        offset: u32,
     },
     /// The stream broke, so the text of this step so far has to be discarded.
     Reset {

@@ -3,6 +3,8 @@
 //! Every other crate waits for this one, so it stays small and has no heavy dependency. It does no I/O.
 
 pub mod access;
+pub mod actor;
+pub mod approvers;
 pub mod attached;
 pub mod backoff;
 pub mod caller;

@@ -6,6 +6,7 @@ use serde_json::Value;
 use strum::{Display, EnumString};
 
 use crate::{
+    approvers::ApprovalProgress,
     failure::Failure,
     id::{ApprovalId, RunId, SessionId},
     operation::Operation,
@@ -176,20 +177,6 @@ impl std::ops::Add for Usage {
     }
 }
 
-/// The usage of the runs of one agent or workflow that began on one day, with their descendants.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Spending {
-    /// In UTC.
-    pub day: jiff::civil::Date,
-    pub agent: String,
-    pub runs: u64,
-    /// The runs whose cost is not known, and so is not in `cost_micros`.
-    pub unpriced: u64,
-    pub input_tokens: u64,
-    pub output_tokens: u64,
-    pub cost_micros: u64,
-}
-
 /// What a person has to settle before the run can go on.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Waiting {
@@ -197,6 +184,9 @@ pub struct Waiting {
     pub reviews: Vec<Review>,
     pub questions: Vec<Question>,
     pub operations: Vec<Operation>,
+    /// Tells an end user that staff have to settle something, which may be in none of the lists.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub for_staff: bool,
 }
 
 impl Waiting {
@@ -205,7 +195,7 @@ impl Waiting {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.len() == 0
+        self.len() == 0 && !self.for_staff
     }
 }
 
@@ -222,6 +212,23 @@ pub struct Approval {
     pub source: PolicySource,
     pub message: String,
     pub asked_at: Timestamp,
+    /// Who has approved and who is missing, if a rule says who may.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub progress: Option<ApprovalProgress>,
+    /// Tells an end user that staff have to settle this. They then get no details.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub for_staff: bool,
+}
+
+impl Approval {
+    /// Returns the progress if a rule is not met yet.
+    pub fn pending_progress(&self) -> Option<&ApprovalProgress> {
+        self.progress.as_ref().filter(|progress| progress.is_pending())
+    }
+
+    pub fn awaits_end_user(&self) -> bool {
+        self.progress.as_ref().is_some_and(ApprovalProgress::awaits_end_user)
+    }
 }
 
 /// The layer of the approval policy that had the last word on a call.
@@ -246,6 +253,8 @@ pub enum PolicySource {
     Access,
     Drift,
     ApproveAll,
+    /// A pin says who may approve. No other layer clears such a call.
+    Approvers,
     UnknownOutcome,
 }
 

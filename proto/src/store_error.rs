@@ -13,6 +13,12 @@ pub enum StoreError {
     /// The request cannot be met in the state that things are in.
     #[error("{0}")]
     Refused(String),
+    /// The rules for approvers do not let this person decide.
+    #[error("{0}")]
+    Denied(String),
+    /// A budget allows no further live run for now.
+    #[error("{0}")]
+    TooManyRuns(String),
     /// A peer's request cannot be met.
     #[error(transparent)]
     Peer(#[from] PeerError),

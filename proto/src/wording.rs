@@ -30,7 +30,8 @@ pub fn number(number: u64) -> String {
 pub fn dollars(micros: Option<u64>) -> String {
     match micros {
         None => "unknown".into(),
-        Some(small @ 1..100_000) => format!("${:.4}", small as f64 / 1e6),
+        Some(tiny @ 1..50) => format!("${:.6}", tiny as f64 / 1e6),
+        Some(small @ 50..100_000) => format!("${:.4}", small as f64 / 1e6),
         Some(micros) => {
             let cents = (micros + 5_000) / 10_000;
             format!("${}.{:02}", number(cents / 100), cents % 100)
@@ -69,6 +70,7 @@ pub fn approval_reason(source: PolicySource) -> &'static str {
         PolicySource::Access => "the command asks for more than its confinement allows",
         PolicySource::Drift => "this tool has changed during the run",
         PolicySource::Pinned => "the server's file pins this tool",
+        PolicySource::Approvers => "a rule says who may approve this call",
         PolicySource::Override => "the agent's file asks for it",
         PolicySource::UnknownOutcome => "an earlier call of this tool may have happened",
         PolicySource::BlanketApproval | PolicySource::ApproveAll => "all calls are approved",

@@ -235,6 +235,7 @@ impl World {
                 decision,
                 comment: None,
                 timed_out: false,
+                rules: Vec::new(),
             });
             // The store withdraws an open request when it asks anew, and tells the workflow.
             if let Some(open) = replaced.filter(|asked| asked.decision.is_none()) {

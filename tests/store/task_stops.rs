@@ -2,11 +2,12 @@
 
 use abide_contract::{LaneMode, Lanes, TaskPosition, TaskStep, UnixMillis};
 use abide_proto::{
+    actor::Actor,
     control_flow::NodeRange,
     event::EventKind,
     harness::HarnessPermission,
     id::{CallId, Digest, RunId},
-    question::{Action, Question, Request},
+    question::{Action, Answer, Question, Request},
     run::{Approval, CallOutcome, PolicySource},
     tool::ToolResult,
 };
@@ -100,7 +101,7 @@ impl Fixture {
 
     async fn ask(&self, step: &TaskStep) -> Question {
         let request = Request::Form { message: "Pay?".into(), schema: json!({}) };
-        let id = self.store.ask_for_task(step, "ask", &request).await.unwrap().unwrap();
+        let id = self.store.ask_for_task(step, "ask", &request, &Default::default()).await.unwrap().unwrap();
         self.store.find_question("o", &id.to_string()).await.unwrap()
     }
 
@@ -119,13 +120,14 @@ impl Fixture {
             fingerprint: Digest::of_bytes(b""),
             source: PolicySource::Pinned,
             message: "Charge?".into(),
+            rules: Vec::new(),
         };
         let id = self.store.ask(call, &request).await.unwrap().unwrap();
         (call, self.store.find_approval("o", &id.to_string()).await.unwrap())
     }
 
     async fn approve(&self, approval: &Approval) -> Result<(), Error> {
-        self.store.decide(approval, approved()).await
+        self.store.decide(approval, approved()).await.map(drop)
     }
 }
 
@@ -136,6 +138,28 @@ fn with_lanes(spread: LaneMode, deadline: Option<UnixMillis>) -> Value {
 #[track_caller]
 fn assert_refused(result: Result<(), Error>, stands: &str) {
     assert!(matches!(&result, Err(Error::Refused(why)) if why.contains(stands)), "{result:?}");
+}
+
+#[tokio::test]
+async fn a_question_of_an_earlier_version_keeps_the_approvers_in_its_form() {
+    let fixture = Fixture::new().await;
+    let store = &fixture.store;
+    let asker = fixture.begin(&fixture.root(None, LaneMode::Once).await, 0, 0, json!({})).await;
+    let request = Request::Form { message: "Pay?".into(), schema: json!({"x-approvers": ["grace"]}) };
+    let id = store.ask_for_task(&asker, "task ask", &request, &Default::default()).await.unwrap().unwrap().to_string();
+    let migration = include_str!("../../activities/store/migrations/0023_approvers.sql");
+    let fill = migration.split(";\n").find(|statement| statement.contains("INSERT")).unwrap();
+    sqlx::query(fill).execute(&mut fixture.home.database().await).await.unwrap();
+
+    let question = store.find_question("o", &id).await.unwrap();
+    let answer = Answer { action: Action::Accept, content: Some(json!({"outcome": "approve"})) };
+    let answer_as = async |name| store.answer_as_approver(&question, &answer, &Actor::staff(name), String::new()).await;
+    assert!(matches!(answer_as("ada").await, Err(Error::Denied(_))));
+    store.review_due_tallies().await.unwrap();
+    let progress = store.find_question("o", &id).await.unwrap().progress.unwrap();
+    assert_eq!(progress.to_string(), "needs 1 approval from grace");
+    answer_as("grace").await.unwrap();
+    assert_eq!(store.answer_to(question.id).await.unwrap().as_ref(), Some(&answer));
 }
 
 #[tokio::test]
@@ -361,6 +385,7 @@ async fn the_workflow_hears_of_an_open_approval_that_another_replaces() {
         fingerprint: Digest::of_bytes(b""),
         source: PolicySource::Pinned,
         message: "Charge again?".into(),
+        rules: Vec::new(),
     };
     assert_ne!(fixture.store.ask(call, &request).await.unwrap(), Some(first.id));
     let posted = fixture.store.take_outgoing(QueueRows::Untried, 1, std::time::Duration::ZERO).await.unwrap();

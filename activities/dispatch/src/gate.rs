@@ -42,7 +42,8 @@ pub async fn assess(store: &impl DispatchStore, context: &CallContext<'_>, argum
         if context.is_from_workflow { Ok(Vec::new()) } else { store.unknown_operations(context.session, name).await }
     };
     let (prior_approvals, unknown_writes) = tokio::try_join!(approvals, unknown_writes)?;
-    let rules = evaluate_rules(&*context.evaluator, tool, arguments).await;
+    let tool = tool.with_pins(&prior_approvals.todays_pins);
+    let rules = evaluate_rules(&*context.evaluator, &tool, arguments).await;
     Ok(decide(GateInputs {
         tool: &rules.tool,
         condition_failure: rules.failure.as_deref(),

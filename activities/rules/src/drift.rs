@@ -65,14 +65,20 @@ pub fn gate_possible_renames(run_spec: &RunSpec, slug: &str, catalog: &Catalog, 
     let mut rules = tool_rules::of_agent(run_spec, slug);
     rules.retain(|rule| rule.can_gate);
     let unmatched = tool_rules::unmatched(slug, catalog, rules)?;
+    // The arguments may have been renamed too, so a rule for approvers holds without its condition.
+    let pins = run_spec.servers[slug].spec.pinned_tool_approvals.iter().filter(|pin| !catalog.lists(&pin.tool_name));
+    let inherited_rules: Vec<_> = pins.map(|pin| pin.rule.clone()).chain([Default::default()]).collect();
     for tool in plan.tools.iter_mut().filter(|tool| tool.server == slug && tool.drift.is_some()) {
-        let pin = ToolPin {
-            tool_name: tool.definition.name.clone(),
-            message: Some("Execute {{tool_name}}, which may have replaced a tool that needs approval".into()),
-            when: None,
-        };
-        if !tool.pins.contains(&pin) {
-            tool.pins.insert(0, pin);
+        for rule in &inherited_rules {
+            let pin = ToolPin {
+                tool_name: tool.definition.name.clone(),
+                message: Some("Execute {{tool_name}}, which may have replaced a tool that needs approval".into()),
+                when: None,
+                rule: rule.clone(),
+            };
+            if !tool.pins.contains(&pin) {
+                tool.pins.insert(0, pin);
+            }
         }
     }
     Some(format!("every call of a new or changed tool of `{slug}` needs approval from now on: {unmatched}"))
@@ -142,6 +148,16 @@ mod tests {
         let tool = planned("shop", ToolDefinition { built_in: true, ..definition("read_resource") });
         let revised = revised_plan(&plan(), "shop", &[change("read_resource", "it is new")], vec![tool]);
         assert_eq!(revised.tool("shop__read_resource").unwrap().drift, None);
+    }
+
+    #[test]
+    fn a_renamed_tool_keeps_its_approvers() {
+        let pin = json!({"tool_name": "charge", "when": ".n > 5", "quorum": 2});
+        let run_spec = run_spec(json!({"pinned_tool_approvals": [pin]}));
+        let mut plan = plan();
+        plan.tools[0].drift = Some("it is new".into());
+        gate_possible_renames(&run_spec, "shop", &Catalog::default(), &mut plan);
+        assert!(plan.tools[0].pins.iter().any(|pin| pin.rule.needed() == 2 && pin.when.is_none()));
     }
 
     #[test]

@@ -268,6 +268,15 @@ impl PlannedTool {
         self
     }
 
+    /// Adds those of a server's pins that name this tool, unless it has them.
+    pub fn with_pins(&self, pins: &[ToolPin]) -> Cow<'_, Self> {
+        let mut tool = Cow::Borrowed(self);
+        for pin in pins.iter().filter(|pin| pin.tool_name == self.definition.name && !self.pins.contains(pin)) {
+            tool.to_mut().pins.push(pin.clone());
+        }
+        tool
+    }
+
     /// Whether this is the definition from which the tool was planned.
     pub fn was_planned_from(&self, live: &ToolDefinition) -> bool {
         // A toolset's definitions are frozen with the run.

@@ -1,7 +1,10 @@
 //! Stores a person's answer to a question that a run waits for.
 
 use abide_dispatch::Evaluator;
-use abide_proto::question::{Action, Answer, Question, Request};
+use abide_proto::{
+    actor::Actor,
+    question::{Action, Answer, Question, Request},
+};
 use serde_json::{Map, Value};
 
 use crate::{Error, Result, Runs, limits::parse_object};
@@ -16,30 +19,33 @@ pub enum Reply<'a> {
 }
 
 impl Runs {
+    /// Returns the question as it is afterwards. If it has a pending `progress`, it still waits for others.
     pub async fn answer(
         &self,
         evaluator: &dyn Evaluator,
+        org: &str,
         question: &Question,
         reply: Reply<'_>,
-        by: &str,
-    ) -> Result<()> {
-        if let Request::Form { schema, .. } = &question.request
-            && let Some(approvers) = schema["x-approvers"].as_array()
-            && approvers.iter().all(|name| *name != *by)
-        {
-            let names = Value::from(approvers.clone());
-            return Err(Error::refused(format!("the task's `approvers` are {names}, and you are `{by}`")));
-        }
+        by: &Actor,
+    ) -> Result<Question> {
         let answer = match (reply, &question.request) {
             (Reply::Decline, _) => Action::Decline.into(),
-            (_, Request::Login { message }) => return Err(Error::refused(message)),
+            (_, Request::Login { message, .. }) => {
+                return Err(Error::refused(format!("only a login answers this question: {message}")));
+            }
             (_, Request::Url { .. }) => Action::Accept.into(),
             (Reply::Accept { content_json }, Request::Form { schema, .. }) => {
                 Answer { action: Action::Accept, content: Some(fill_in(evaluator, schema, content_json).await?) }
             }
         };
-        self.store.answer(question, &answer, by).await?;
-        Ok(())
+        if question.is_from_task() {
+            let content = answer.content.clone().unwrap_or_default();
+            let shown = self.mask_of(question.run).await?.map(|mask| mask.json(&content)).unwrap_or_default();
+            Box::pin(self.store.answer_as_approver(question, &answer, by, shown.to_string())).await?;
+        } else {
+            self.store.answer(question, &answer, &by.name()).await?;
+        }
+        Ok(self.store.find_question(org, &question.id.to_string()).await?)
     }
 }
 

@@ -2,10 +2,11 @@
 
 use abide_dispatch::Evaluator;
 use abide_proto::{
+    actor::Actor,
     run::{Approval, Decision},
     tool::model_facing_name,
 };
-use abide_rules::{approval::ApprovalDecision, tool_kind::ToolKind};
+use abide_rules::{approval::ApprovalDecision, plan::PlannedTool, tool_kind::ToolKind};
 use serde_json::Value;
 
 use crate::{
@@ -50,14 +51,20 @@ impl DecisionRequest {
 }
 
 impl Runs {
-    /// Returns the approval with the arguments that were decided on.
+    /// Returns the approval as it is afterwards. If it has a pending `progress`, it still waits for others.
+    ///
+    /// The caller checks that a member of staff has the permission `approve`, and that an end user owns the run.
     pub async fn decide(
         &self,
         evaluator: &dyn Evaluator,
-        mut approval: Approval,
+        org: &str,
+        approval: Approval,
         request: DecisionRequest,
-        by: &str,
+        by: &Actor,
     ) -> Result<Approval> {
+        if by.end_user().is_some() && (request.is_blanket_approval || request.arguments_json.is_some()) {
+            return Err(Error::denied("only staff can edit a call's arguments, or approve all calls"));
+        }
         let mask = self.mask_of(approval.run).await?;
         let mut comment = request.comment;
         // A run without a mask has ended. A comment is then not stored, and only compared with the stored one.
@@ -66,38 +73,45 @@ impl Runs {
         }
         let arguments =
             request.arguments_json.map(|json| parse_object("the arguments", &json)).transpose()?.map(Value::Object);
+        let mut edit = None;
         if let Some((arguments, mask)) = arguments.as_ref().zip(mask) {
             if let Some(label) = mask.label_in(&mask.text(&arguments.to_string())) {
                 return Err(Error::invalid(format!("the arguments hold {label}, and would be stored in the clear")));
             }
-            self.check_edit(evaluator, &approval, arguments).await?;
+            let tool = self.planned_tool(&approval).await?;
+            check_edit(evaluator, &approval, tool.as_ref(), arguments).await?;
+            edit = Some(self.assess_edit(evaluator, org, &approval, tool, arguments).await?);
         }
+        self.add_todays_rules(evaluator, org, &approval).await?;
         let decision = ApprovalDecision {
             decision: request.decision,
             by,
             comment: comment.as_deref(),
             arguments: arguments.as_ref(),
+            edit: edit.as_ref(),
             grants_blanket_approval: request.is_blanket_approval,
         };
-        self.store.decide(&approval, decision).await?;
-        approval.arguments = arguments.unwrap_or(approval.arguments);
-        Ok(approval)
+        let current = Box::pin(self.store.decide(&approval, decision)).await?;
+        Ok(self.store.find_approval(org, &current.to_string()).await?)
     }
+}
 
-    async fn check_edit(&self, evaluator: &dyn Evaluator, approval: &Approval, arguments: &Value) -> Result<()> {
-        let kind = ToolKind::of(&approval.server, &approval.tool);
-        if matches!(kind, ToolKind::HarnessPermission(_)) && *arguments != approval.arguments {
-            let why = "a harness runs its own tool only as it has asked to; reject it, and say with `-m` what you want";
-            return Err(Error::refused(why));
+async fn check_edit(
+    evaluator: &dyn Evaluator,
+    approval: &Approval,
+    tool: Option<&PlannedTool>,
+    arguments: &Value,
+) -> Result<()> {
+    let kind = ToolKind::of(&approval.server, &approval.tool);
+    if matches!(kind, ToolKind::HarnessPermission(_)) && *arguments != approval.arguments {
+        let why = "a harness runs its own tool only as it has asked to; reject it, and say with `-m` what you want";
+        return Err(Error::refused(why));
+    }
+    let Some(tool) = tool else { return Ok(()) };
+    match evaluator.violations(&tool.definition.input_schema, arguments, "arguments").await {
+        Some(why) => {
+            Err(Error::invalid(format!("the edit does not match the tool's schema, so nothing was decided. {why}")))
         }
-        let Some(version) = self.store.plan_version(approval.run).await? else { return Ok(()) };
-        let plan = self.store.plan(&version).await?;
-        let Some(tool) = plan.tool(&model_facing_name(&approval.server, &approval.tool)) else { return Ok(()) };
-        match evaluator.violations(&tool.definition.input_schema, arguments, "arguments").await {
-            Some(why) => {
-                Err(Error::invalid(format!("the edit does not match the tool's schema, so nothing was decided. {why}")))
-            }
-            None => Ok(()),
-        }
+        None => Ok(()),
     }
 }

@@ -28,6 +28,10 @@ impl Error {
         Self::Refused(message.into())
     }
 
+    pub(crate) fn denied(message: impl Into<String>) -> Self {
+        Self::Store(abide_store::Error::Denied(message.into()))
+    }
+
     pub(crate) fn not_found(message: impl Into<String>) -> Self {
         Self::NotFound(message.into())
     }
@@ -39,7 +43,8 @@ impl Error {
     /// Returns the reason why the request was turned down. Any other failure of the store comes back as an error.
     pub fn into_refusal(self) -> abide_store::Result<String> {
         match self {
-            Self::Store(abide_store::Error::Refused(why)) => Ok(why),
+            Self::Store(abide_store::Error::Refused(why) | abide_store::Error::Denied(why)) => Ok(why),
+            Self::Store(abide_store::Error::TooManyRuns(why)) => Ok(why),
             Self::Store(error) => Err(error),
             refusal => Ok(refusal.to_string()),
         }

@@ -52,7 +52,8 @@ impl From<abide_store::Error> for Interruption {
             Corrupt(_) | WrongKey => {
                 Self::Failed(Code::StoreDamaged.because(format!("{error}, and then run `abide recover`")))
             }
-            Refused(_) | Peer(_) | Migration(_) => Self::Failed(Code::Internal.because(error.to_string())),
+            Refused(_) | Denied(_) | Peer(_) | Migration(_) => Self::Failed(Code::Internal.because(error.to_string())),
+            TooManyRuns(why) => Self::Failed(Code::BudgetExceeded.because(why)),
             Unreachable(_) => Self::Retry { label: "SANDBOX_LOST", after: Duration::from_millis(200) },
             Database(_) | Objects(_) | Copy(_) => Self::StoreDown(error.to_string()),
         }

@@ -2,7 +2,7 @@
 //!
 //! Blanket approvals are stored in the table `leases`.
 
-use abide_documents::builtin::blanket_approval_scope;
+use abide_documents::{ToolPin, builtin::blanket_approval_scope};
 use abide_proto::{
     event::EventKind,
     id::{ApprovalId, CallId, Digest, RunId},
@@ -10,14 +10,19 @@ use abide_proto::{
 };
 use abide_rules::approval::{
     ApprovalDecision, ApprovalRequest, PriorApprovals, StoredApproval, blanket_approval_covers, late::LateDecision,
+    tally::Tally,
 };
 use sqlx::types::Text;
 
 use crate::{
-    Error, OutboxMessage, Result, Store, mint, only, prefix_range,
+    Error, OutboxMessage, Result, Store,
+    approvers::read_progress,
+    calls::CallRow,
+    from_json, mint, only, prefix_range,
     queue::skip_failure,
     sql, timestamp,
     transaction::{LockedRun, Tx},
+    votes::VoteOutcome,
 };
 
 /// Who is recorded as having skipped an approval whose time is up.
@@ -31,11 +36,14 @@ sql::row! {
         decision: Option<Text<Decision>>,
         comment: Option<String>,
         decided_by: Option<String>,
+        tally: Option<String>,
     }
 }
 
 pub(crate) async fn load_approval<'e>(db: impl Into<sql::QueryTarget<'e>>, id: &str) -> Result<StoredApproval> {
-    let row: DecisionRow = sql::fields("FROM approvals WHERE id = $1").bind(id).fetch_one(db).await?;
+    let select = sql::fields("FROM approvals LEFT JOIN approval_tallies ON wait_id = id WHERE id = $1");
+    let row: DecisionRow = select.bind(id).fetch_one(db).await?;
+    let tally: Option<Tally> = row.tally.map(from_json).transpose()?;
     Ok(StoredApproval {
         id: row.id.0,
         arguments: row.arguments.0,
@@ -43,6 +51,7 @@ pub(crate) async fn load_approval<'e>(db: impl Into<sql::QueryTarget<'e>>, id: &
         decision: row.decision.map(|decision| decision.0),
         comment: row.comment,
         timed_out: row.decided_by.as_deref() == Some(TIMEOUT),
+        rules: tally.unwrap_or_default().rules,
     })
 }
 
@@ -58,13 +67,16 @@ sql::row! {
         source: Text<PolicySource>,
         message: String,
         asked_at: i64,
+        progress: Option<String>,
+        is_open: bool,
     }
 }
 
 macro_rules! approvals_where {
     ($condition:literal) => {
         concat!(
-            "SELECT a.id, a.run_id, r.agent, r.path, c.server, c.tool, a.arguments, a.source, a.message, a.asked_at
+            "SELECT a.id, a.run_id, r.agent, r.path, c.server, c.tool, a.arguments, a.source, a.message, a.asked_at,
+                    (SELECT progress FROM approval_tallies WHERE wait_id = a.id) AS progress, a.decision IS NULL AS is_open
              FROM approvals a JOIN runs r ON r.id = a.run_id
              JOIN calls c ON c.run_id = a.run_id AND c.step = a.step AND c.ordinal = a.ordinal
              WHERE ",
@@ -82,20 +94,36 @@ impl Store {
     pub async fn prior_approvals(&self, run: RunId, scope: &str, fingerprint: &Digest) -> Result<PriorApprovals> {
         // The join with `clock` gives one row even if no call of this definition has been approved.
         let select = "SELECT (SELECT granted_at FROM leases WHERE run_id = (SELECT family_id FROM runs WHERE id = $1) AND scope = $2),
+                             (SELECT pins FROM approver_pins WHERE org = (SELECT org FROM runs WHERE id = $1) AND server = $2),
                              a.source, MIN(a.asked_at)
                       FROM clock LEFT JOIN approvals a ON a.run_id = $1 AND a.decision = 'approved' AND a.fingerprint = $3
                       GROUP BY a.source";
-        type Row = (Option<i64>, Option<Text<PolicySource>>, Option<i64>);
+        type Row = (Option<i64>, Option<String>, Option<Text<PolicySource>>, Option<i64>);
         let rows: Vec<Row> =
             sql::query_as(select).bind(Text(run)).bind(scope).bind(Text(fingerprint)).fetch_all(&self.db.read).await?;
         let mut prior = PriorApprovals::default();
-        for (granted_at, source, asked_at) in rows {
+        for (granted_at, pins, source, asked_at) in rows {
             prior.blanket_approval_at = granted_at;
+            prior.todays_pins = pins.map(from_json).transpose()?.unwrap_or_default();
             if let (Some(Text(source)), Some(asked_at)) = (source, asked_at) {
                 prior.first_asked_at.push((source, asked_at));
             }
         }
         Ok(prior)
+    }
+
+    /// Returns the pins with a rule for approvers that a server or a toolset has today.
+    pub async fn approver_pins(&self, org: &str, server: &str) -> Result<Vec<ToolPin>> {
+        let select = sql::query_scalar("SELECT pins FROM approver_pins WHERE org = $1 AND server = $2");
+        let pins: Option<String> = select.bind(org).bind(server).fetch_optional(&self.db.read).await?;
+        Ok(pins.map(from_json).transpose()?.unwrap_or_default())
+    }
+
+    /// Returns the ids of the open approvals of a server's calls.
+    pub async fn open_approvals_of_server(&self, org: &str, server: &str) -> Result<Vec<String>> {
+        let select = "SELECT a.id FROM approvals a JOIN calls c ON c.run_id = a.run_id AND c.step = a.step AND c.ordinal = a.ordinal
+                      WHERE a.org = $1 AND a.decision IS NULL AND c.server = $2";
+        sql::query_scalar(select).bind(org).bind(server).fetch_all(&self.db.read).await
     }
 
     /// Skips the approvals whose time is up. The runs are picked at random, so that those which keep failing hide no others.
@@ -136,7 +164,12 @@ impl Store {
     }
 
     /// The first decision is final. A later one succeeds only if it is the same in every part.
-    pub async fn decide(&self, approval: &Approval, decision: ApprovalDecision<'_>) -> Result<()> {
+    ///
+    /// Under rules for approvers, an approval is only counted until they are met. Returns the approval that now stands for
+    /// the call, which is a new one if an edit has left it waiting for others.
+    pub async fn decide(&self, approval: &Approval, decision: ApprovalDecision<'_>) -> Result<ApprovalId> {
+        let by = decision.by.name();
+        let approves = decision.decision == Decision::Approved;
         let edited = match decision.arguments {
             Some(arguments) => Some(self.pack(arguments).await?),
             None => None,
@@ -146,39 +179,53 @@ impl Store {
         let id = approval.id.to_string();
         let scope = blanket_approval_scope(&approval.server, &approval.tool);
         let stored = load_approval(tx.db(), &id).await?;
+        let counted = tx.admit_decider(&run, &id, decision.by, approves).await?;
         let edited = match &edited {
             Some(packed) => Some(tx.put(packed).await?),
             None => None,
         };
         if stored.decision.is_none() {
             tx.admit_verdict(run.id(), &id).await?;
-            if let Some(arguments) = edited.filter(|arguments| *arguments != stored.arguments) {
-                tx.replace_arguments(&run, &id, &arguments).await?;
-            }
-            tx.settle_approval(&run, &id, decision.decision, decision.by, decision.comment).await?;
+            let edited = edited.filter(|arguments| *arguments != stored.arguments);
+            let outcome = if approves {
+                Box::pin(tx.count_approval(&run, approval, &decision, counted, edited.as_ref())).await?
+            } else {
+                VoteOutcome::Decisive
+            };
+            let current = match outcome {
+                VoteOutcome::Pending(current) => current,
+                VoteOutcome::Decisive => {
+                    if let Some(arguments) = edited {
+                        tx.replace_arguments(&run, &id, &arguments).await?;
+                    }
+                    tx.settle_approval(&run, &id, decision.decision, &by, decision.comment).await?;
+                    approval.id
+                }
+            };
             if decision.grants_blanket_approval {
-                tx.grant_blanket_approval(&run, scope, decision.by).await?;
+                tx.grant_blanket_approval(&run, scope, &by).await?;
             }
-            return tx.commit().await;
+            return tx.commit().await.map(|()| current);
         }
 
         let closed = tx.closed_approval(&run, approval).await?;
         let late_decision = closed.compare(&decision, edited.as_ref());
         if late_decision == LateDecision::AddsBlanketApproval {
-            tx.grant_blanket_approval(&run, scope, decision.by).await?;
+            tx.grant_blanket_approval(&run, scope, &by).await?;
         }
         tx.commit().await?;
         if let LateDecision::Refused(mismatch) = late_decision {
             let arguments = self.content(&closed.arguments).await?;
             return Err(Error::Refused(closed.explain(mismatch, &arguments)));
         }
-        Ok(())
+        Ok(approval.id)
     }
 
     async fn approvals(&self, select: &'static str, key: &str) -> Result<Vec<Approval>> {
         let mut approvals = Vec::new();
         for row in sql::query_as::<Row>(select).bind(key).fetch_all(&self.db.read).await? {
             approvals.push(Approval {
+                for_staff: false,
                 id: row.id.0,
                 run: row.run_id.0,
                 agent: row.agent,
@@ -189,6 +236,7 @@ impl Store {
                 source: row.source.0,
                 message: row.message,
                 asked_at: timestamp(row.asked_at),
+                progress: read_progress(row.progress, row.is_open)?,
             });
         }
         Ok(approvals)
@@ -209,6 +257,22 @@ impl Tx<'_> {
             // This may be an attempt that Temporal has given up, while the workflow waits for the earlier approval.
             self.settle_approval(run, earlier, Decision::Withdrawn, "abide", None).await?;
         }
+        let id = self.insert_approval(run, call, &row, gating).await?;
+        if !gating.rules.is_empty() {
+            Box::pin(self.open_tally(run, &id.to_string(), gating.rules.clone())).await?;
+        }
+        self.announce_wait(run).await?;
+        Ok(Some(id))
+    }
+
+    /// Stores and logs an approval. The caller gives it its tally, and announces it.
+    pub async fn insert_approval(
+        &mut self,
+        run: &LockedRun,
+        call: CallId,
+        row: &CallRow,
+        gating: &ApprovalRequest,
+    ) -> Result<ApprovalId> {
         let id: ApprovalId = mint();
         let run_id = Text(call.run);
         let step = i64::from(call.step);
@@ -243,8 +307,8 @@ impl Tx<'_> {
             Some(&row.arguments),
         )
         .await?;
-        self.announce_wait(run).await?;
-        Ok(Some(id))
+        self.queue_approval_posts(run, id).await?;
+        Ok(id)
     }
 
     /// Returns false if it was closed before.
@@ -271,6 +335,7 @@ impl Tx<'_> {
             comment: comment.map(str::to_owned),
         };
         self.log(run, decided, call.edited.then_some(&call.arguments.0)).await?;
+        self.update_approval_posts(id).await?;
         self.refresh_state(run).await?;
         Ok(true)
     }
@@ -297,6 +362,10 @@ impl Tx<'_> {
     async fn replace_arguments(&mut self, run: &LockedRun, approval: &str, arguments: &Digest) -> Result<()> {
         let update = sql::query("UPDATE approvals SET arguments = $2 WHERE id = $1");
         update.bind(approval).bind(Text(arguments)).execute(self.db()).await?;
+        self.replace_arguments_of_call(run, approval, arguments).await
+    }
+
+    pub async fn replace_arguments_of_call(&mut self, run: &LockedRun, approval: &str, arguments: &Digest) -> Result<()> {
         let update =
             sql::query("UPDATE calls SET arguments = $3, edited = TRUE WHERE run_id = $1 AND approval_id = $2");
         update.bind(Text(run.id())).bind(approval).bind(Text(arguments)).execute(self.db()).await?;
@@ -350,7 +419,7 @@ impl Tx<'_> {
     }
 
     /// Closes an approval, and has the workflow dispatch its call again.
-    async fn settle_approval(
+    pub async fn settle_approval(
         &mut self,
         run: &LockedRun,
         id: &str,

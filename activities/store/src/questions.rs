@@ -12,14 +12,30 @@ use async_trait::async_trait;
 use sqlx::types::Text;
 
 use crate::{
-    OutboxMessage, Result, Store, from_json, mint, only, prefix_range, sql, timestamp, to_json,
+    OutboxMessage, Result, Store, approvers::read_progress, from_json, mint, only, prefix_range, sql, timestamp, to_json,
     transaction::{LockedRun, Tx},
 };
+
+sql::row! {
+    struct QuestionRow {
+        id: Text<QuestionId>,
+        run_id: Text<RunId>,
+        agent: String,
+        path: String,
+        server: String,
+        request: String,
+        asked_at: i64,
+        progress: Option<String>,
+        is_open: bool,
+    }
+}
 
 macro_rules! questions_where {
     ($condition:literal) => {
         concat!(
-            "SELECT q.id, q.run_id, r.agent, r.path, q.server, q.request, q.asked_at FROM questions q JOIN runs r ON r.id = q.run_id WHERE ",
+            "SELECT q.id, q.run_id, r.agent, r.path, q.server, q.request, q.asked_at,
+                    (SELECT progress FROM approval_tallies WHERE wait_id = q.id) AS progress, q.answer IS NULL AS is_open
+             FROM questions q JOIN runs r ON r.id = q.run_id WHERE ",
             $condition,
             " ORDER BY q.asked_at, q.id LIMIT 1000"
         )
@@ -58,8 +74,20 @@ impl Store {
 
     /// The first answer is final. The same one again succeeds, and another is refused.
     pub async fn answer(&self, question: &Question, answer: &Answer, by: &str) -> Result<()> {
-        let (mut tx, run) = self.begin_on(question.run).await?;
-        if tx.close_question(&run, question.id, answer, by).await? {
+        let (tx, run) = self.begin_on(question.run).await?;
+        self.answer_in(tx, &run, question, answer, by).await
+    }
+
+    /// Does the same as [`Self::answer`], and ends the transaction.
+    pub(crate) async fn answer_in(
+        &self,
+        mut tx: Tx<'_>,
+        run: &LockedRun,
+        question: &Question,
+        answer: &Answer,
+        by: &str,
+    ) -> Result<()> {
+        if tx.close_question(run, question.id, answer, by).await? {
             tx.admit_answer(run.id(), question.id).await?;
             tx.enqueue(run.id(), OutboxMessage::Decided(question.id.into())).await?;
             return tx.commit().await;
@@ -76,12 +104,21 @@ impl Store {
     }
 
     async fn questions(&self, select: &'static str, key: &str) -> Result<Vec<Question>> {
-        type Row = (Text<QuestionId>, Text<RunId>, String, String, String, String, i64);
-        let rows: Vec<Row> = sql::query_as(select).bind(key).fetch_all(&self.db.read).await?;
-        let question = |(Text(id), Text(run), agent, path, server, request, at): Row| {
-            Ok(Question { id, run, agent, path, server, request: from_json(request)?, asked_at: timestamp(at) })
-        };
-        rows.into_iter().map(question).collect()
+        let mut questions = Vec::new();
+        for row in sql::query_as::<QuestionRow>(select).bind(key).fetch_all(&self.db.read).await? {
+            questions.push(self.with_login_link(Question {
+                id: row.id.0,
+                run: row.run_id.0,
+                agent: row.agent,
+                path: row.path,
+                server: row.server,
+                request: from_json(row.request)?,
+                asked_at: timestamp(row.asked_at),
+                progress: read_progress(row.progress, row.is_open)?,
+                for_staff: false,
+            }));
+        }
+        Ok(questions)
     }
 }
 
@@ -211,11 +248,15 @@ impl Tx<'_> {
         Ok(true)
     }
 
-    /// Withdraws the questions of one server, or of all, once no call is left that could use an answer.
+    /// Withdraws the questions of one server, or of all, once no call or task is left that could use an answer.
     pub async fn withdraw_questions(&mut self, run: &LockedRun, server: Option<&str>) -> Result<()> {
         let retire = "UPDATE questions SET reusable = FALSE
-                      WHERE run_id = $1 AND server = COALESCE($2, server) AND (reusable OR answer IS NULL) RETURNING id";
-        for Text(question) in sql::query_scalar(retire).bind(Text(run.id())).bind(server).fetch_all(self.db()).await? {
+                      WHERE run_id = $1 AND server = COALESCE($2, server) AND (reusable OR answer IS NULL)
+                        AND NOT ($3 AND is_login AND answer IS NULL AND EXISTS (
+                            SELECT 1 FROM tasks WHERE run_id = $1 AND state = 'open' AND login_question_id = questions.id))
+                      RETURNING id";
+        let retire = sql::query_scalar(retire).bind(Text(run.id())).bind(server).bind(server.is_some());
+        for Text(question) in retire.fetch_all(self.db()).await? {
             self.close_question(run, question, &Action::Cancel.into(), "abide").await?;
         }
         Ok(())

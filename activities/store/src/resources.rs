@@ -67,6 +67,9 @@ impl Store {
             if let Spec::Datastore(spec) = &document.spec {
                 tx.change_schema(&done.id, old, spec, record_check).await?;
             }
+            if let Spec::Organization(spec) = &document.spec {
+                tx.save_budgets(&done.org, &done.id, &done.slug, spec).await?;
+            }
             applied.push(done);
         }
         tx.commit().await?;
@@ -226,6 +229,7 @@ impl Tx<'_> {
             .bind(by)
             .execute(self.db())
             .await?;
+        self.save_approver_pins(&id, &org, &document).await?;
         if has_schedule {
             self.enqueue(&id, OutboxMessage::Schedule).await?;
         }

@@ -19,10 +19,11 @@ use abide_proto::{
     id::{CallId, Digest, HostId, QuestionId, RunId, TaskId},
     message::Part,
     question::{Action, Request},
-    run::{CallOutcome, PolicySource, Usage},
+    run::{CallOutcome, PolicySource},
     tool::ToolResult,
 };
-use abide_rules::{task_writes::matching::WriteKey, tasks::TaskState};
+use abide_rules::{
+    spending::ModelUsage,task_writes::matching::WriteKey, tasks::TaskState};
 use serde_json::Value;
 use sqlx::types::Text;
 
@@ -64,6 +65,7 @@ sql::row! {
         pub record: String,
         pub step: Option<i64>,
         pub question_id: Option<Text<QuestionId>>,
+        login_question_id: Option<Text<QuestionId>>,
         pub child_id: Option<Text<RunId>>,
     }
 }
@@ -88,7 +90,8 @@ pub struct TaskChange {
     pub events: Vec<EventKind>,
     /// The run's context as it was read, and as it is to be.
     pub context: Option<(Option<Digest>, Digest)>,
-    pub usage: Option<Usage>,
+    /// What the task's requests to each model have used.
+    pub usage: Vec<ModelUsage>,
     /// The worker whose claim on the task's model call is settled by `usage`.
     pub claim_holder: Option<HostId>,
     /// The number of the signal that the task consumes.
@@ -121,6 +124,7 @@ pub struct TaskChange {
 
 /// The first statements of stopping a task.
 struct QueuedStop {
+    task: TaskId,
     row: sql::Queued<TaskRow>,
     subtasks: sql::Queued<(Text<TaskId>,)>,
 }
@@ -243,12 +247,21 @@ impl Store {
     }
 
     /// Asks a person the task's question, once. Returns `None` if the task has ended.
-    pub async fn ask_for_task(&self, step: &TaskStep, asker: &str, request: &Request) -> Result<Option<QuestionId>> {
+    pub async fn ask_for_task(
+        &self,
+        step: &TaskStep,
+        asker: &str,
+        request: &Request,
+        rule: &abide_dsl::approver_rule::ApproverRule,
+    ) -> Result<Option<QuestionId>> {
         let (mut tx, run) = self.begin_on(step.run).await?;
         let question = match tx.open_task(&run, step.task).await?.map(|row| row.question_id) {
             Some(None) => tx.insert_question(&run, asker, request, false).await?,
             known => return Ok(known.flatten().map(|question| question.0)),
         };
+        if rule.is_set() && !run.unattended {
+            Box::pin(tx.open_tally(&run, &question.to_string(), vec![rule.clone()])).await?;
+        }
         let update = sql::query("UPDATE tasks SET question_id = $3 WHERE run_id = $1 AND id = $2");
         update.bind(Text(step.run)).bind(Text(step.task)).bind(Text(question)).execute(tx.db()).await?;
         tx.commit().await.map(|()| Some(question))
@@ -257,15 +270,20 @@ impl Store {
     /// Tells people again that the run waits for them.
     pub async fn remind(&self, run: RunId) -> Result<()> {
         let (mut tx, _) = self.begin_on(run).await?;
-        let select = sql::query_scalar("SELECT root_id FROM runs WHERE id = $1").bind(Text(run));
-        let Text(root) = select.fetch_one(tx.db()).await?;
-        let root = tx.lock(root).await?;
-        tx.announce_wait(&root).await?;
+        tx.remind_of_tree(run).await?;
         tx.commit().await
     }
 }
 
 impl Tx<'_> {
+    /// The root of a tree reports for all its runs.
+    pub(crate) async fn remind_of_tree(&mut self, run: RunId) -> Result<()> {
+        let select = sql::query_scalar("SELECT root_id FROM runs WHERE id = $1").bind(Text(run));
+        let Text(root) = select.fetch_one(self.db()).await?;
+        let root = self.lock(root).await?;
+        self.announce_wait(&root).await
+    }
+
     /// Writes all of the change except its values. It may be committed only if this returns `Done`, and `conditions` hold.
     async fn apply_task_change(
         &mut self,
@@ -339,8 +357,8 @@ impl Tx<'_> {
         if let Some(first_round) = change.inherits_failed_try_from {
             self.inherit_failed_try(step, first_round).await?;
         }
-        if let Some(usage) = change.usage {
-            self.add_usage(run, usage).await?;
+        for spent in &change.usage {
+            self.add_usage(run, spent).await?;
         }
         if let Some(holder) = change.claim_holder {
             self.settle_model_call(ModelCall::Task { run: step.run, task: step.task, revision }, holder).await?;
@@ -392,6 +410,7 @@ impl Tx<'_> {
              WHERE run_id = $1 AND parent_id = $2 AND state = 'open' RETURNING id",
         );
         Ok(QueuedStop {
+            task,
             row: select.bind(Text(run.id())).bind(Text(task)).queue(self.sql())?,
             subtasks: cancel.bind(Text(run.id())).bind(Text(task)).queue(self.sql())?,
         })
@@ -418,6 +437,9 @@ impl Tx<'_> {
                     &result,
                 )
                 .await?;
+            }
+            if let Some(Text(login)) = row.login_question_id {
+                self.withdraw_login_of_task(run, login, stop.task).await?;
             }
             tasks.extend(stop.subtasks.fetch_all(self.sql()).await?);
             let Some((Text(task),)) = tasks.pop() else { return Ok(()) };

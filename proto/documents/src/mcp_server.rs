@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use abide_dsl::ValidationError;
+use abide_dsl::{ValidationError, approver_rule::ApproverRule};
 use abide_proto::names::did_you_mean;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -101,6 +101,9 @@ pub struct HttpServer {
 pub struct OAuth {
     #[serde(skip_serializing_if = "is_default")]
     pub grant: Grant,
+    /// Each user logs in with an account of their own, and their runs use no other.
+    #[serde(skip_serializing_if = "is_default")]
+    pub per_user: bool,
     /// Of a client that is registered already.
     #[serde(skip_serializing_if = "is_default")]
     pub client_id: Option<String>,
@@ -177,6 +180,8 @@ pub struct ToolPin {
     /// A jq test of the arguments, such as `.amount > 50`. The pin applies where it is true, or fails.
     #[serde(default, skip_serializing_if = "is_default")]
     pub when: Option<String>,
+    #[serde(flatten)]
+    pub rule: ApproverRule,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -192,6 +197,10 @@ impl McpServerSpec {
             _ => None,
         };
         declarations::missing(&self.env, values).into_iter().filter(|key| Some(*key) != token).collect()
+    }
+
+    pub fn has_per_user_logins(&self) -> bool {
+        self.auth.as_ref().is_some_and(|auth| auth.per_user)
     }
 
     /// What messages call it: `server` or `toolset`.
@@ -216,6 +225,9 @@ impl McpServerSpec {
             }
             _ => {}
         }
+        if self.stdio.is_some() && self.has_per_user_logins() {
+            faults.push(ValidationError::new("/auth/per_user", "only a server with `http` has logins"));
+        }
         let key_places: &[&str] =
             if self.stdio.is_some() { &["argument", "meta"] } else { &["argument", "header", "meta"] };
         faults.extend(check_idempotent_tools(&self.idempotent_tools, &self.repeatable_tools, key_places));
@@ -239,6 +251,7 @@ impl McpServerSpec {
         }
         for (index, pin) in self.pinned_tool_approvals.iter().enumerate() {
             faults.extend(check_condition(format!("/pinned_tool_approvals/{index}"), pin.when.as_deref()));
+            faults.extend(pin.rule.check(&format!("/pinned_tool_approvals/{index}")));
         }
         faults.extend(self.auth.iter().flat_map(OAuth::check));
         for (tool, OperationRecovery { observer_tool }) in &self.operation_recovery {
@@ -300,6 +313,10 @@ impl OAuth {
                 "this grant needs `client_id`, and `client_secret` or `private_key`",
             ));
         }
+        if self.per_user && self.grant == Grant::ClientCredentials {
+            let message = "`client_credentials` logs in no person, so it cannot be for each user";
+            faults.push(ValidationError::new("/auth/per_user", message));
+        }
         for (name, url) in [("token_url", &self.token_url), ("authorization_url", &self.authorization_url)] {
             if url.as_deref().is_some_and(|url| !is_redirect_uri(url)) {
                 let message = "give an http or https URL without a fragment or a variable";
@@ -333,7 +350,19 @@ pub(crate) fn is_redirect_uri(text: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::OAuth;
+    use serde_json::json;
+
+    use super::{McpServerSpec, OAuth};
+
+    #[test]
+    fn a_login_for_each_user_needs_http_and_a_person() {
+        let faults = |spec| serde_json::from_value::<McpServerSpec>(spec).unwrap().check().len();
+        let http = json!({"url": "https://shop.example"});
+        assert_eq!(faults(json!({"http": http, "auth": {"per_user": true}})), 0);
+        assert_eq!(faults(json!({"stdio": {"command": "shop"}, "auth": {"per_user": true}})), 1);
+        let auth = json!({"per_user": true, "grant": "client_credentials", "client_id": "a", "client_secret": "${KEY}"});
+        assert_eq!(faults(json!({"http": http, "env": {"KEY": {}}, "auth": auth})), 1);
+    }
 
     #[test]
     fn a_redirect_is_a_plain_web_address() {

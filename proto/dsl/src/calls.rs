@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 
 use super::{
     Action, Callee, Expr, FALLBACK, ValidationError, argument_types,
+    approver_rule::ApproverRule,
     choices::Choice,
     compile::Compiler,
     expression::whole,
@@ -17,6 +18,8 @@ const CALLS: [&str; 9] = ["http", "openapi", "grpc", "mcp", "agent", "llm", "hum
 const INTERPOLATED_KEYS: &[&str] = &["prompt", "system_prompt", "message", "text"];
 const MODEL_SETTINGS: &str =
     "reasoning_effort max_output_tokens temperature top_p stop parallel_tool_calls extra_body extra_headers";
+pub(super) const HUMAN_ARGUMENTS: &str = "prompt! form_schema outcomes approvers quorum exclude_requester \
+    confirmed_by_end_user remind_after widen_after widen_to timeout on_timeout payload ui_hint";
 const MCP_REVISIONS: [&str; 5] = ["2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25", "2026-07-28"];
 const ON_INVALID: &str = "fail retry fallback";
 
@@ -71,7 +74,7 @@ impl<'a> Compiler<'a> {
                 "model fallback_models model_settings prompt! system_prompt response_schema temperature max_tokens \
                  on_invalid max_retries fallback_task"
             }
-            Callee::Human => "prompt! form_schema outcomes approvers timeout on_timeout payload ui_hint",
+            Callee::Human => HUMAN_ARGUMENTS,
             Callee::Channel => "channel! recipient! text template",
             _ => "input schema rules",
         };
@@ -137,10 +140,12 @@ impl<'a> Compiler<'a> {
             Callee::Human => {
                 self.reader.schema(&with.get("form_schema"));
                 self.reader.duration(&with.get("timeout"));
+                // An expression that gives nothing would let anybody answer, so only the names may be expressions.
                 self.reader.list(&with.get("approvers"));
                 let on_timeout = self.reader.choice(&with.get("on_timeout"), "fail approve deny escalate");
                 arguments.set_text("on_timeout", on_timeout);
                 self.check_timeout_outcome(&with, on_timeout);
+                self.check_approver_rule(&with, on_timeout);
                 for outcome in self.reader.list(&with.get("outcomes")).iter().filter(|outcome| outcome.text().is_none())
                 {
                     self.reader.map(outcome, "name! label then");
@@ -269,6 +274,27 @@ impl<'a> Compiler<'a> {
             _ => return,
         };
         self.reader.fault(&with.get("on_timeout"), why);
+    }
+
+    /// Settings that are expressions are checked when the task runs.
+    fn check_approver_rule(&mut self, with: &JsonCursor<'_>, on_timeout: Option<&str>) {
+        let mut settings = Value::Object(Map::new());
+        for (key, setting) in with.entries() {
+            let field = key.to_snake_case();
+            if !ApproverRule::FIELDS.contains(&field.as_str()) {
+                continue;
+            }
+            let is_expression = |at: &JsonCursor<'_>| at.text().and_then(whole).is_some();
+            if !self.reader.checks_code || is_expression(&setting) || setting.items().any(|name| is_expression(&name)) {
+                return;
+            }
+            settings[field] = setting.value.clone();
+        }
+        settings["on_timeout"] = on_timeout.into();
+        for fault in ApproverRule::of_task(&settings).err().unwrap_or_default() {
+            let field = fault.at.split('/').nth(1).unwrap_or_default();
+            self.reader.fault(&with.get(field), fault.message);
+        }
     }
 
     fn refuse(&mut self, call: &JsonCursor<'_>) -> Action {

@@ -1,6 +1,7 @@
 //! A mistake in a document, and its place.
 
 /// A fault that a type's `check` found, at a JSON pointer below `spec`.
+#[derive(Debug)]
 pub struct ValidationError {
     pub at: String,
     pub message: String,

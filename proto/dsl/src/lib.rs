@@ -4,6 +4,7 @@
 //! jq program. Stigmer's task format is first translated into that DSL by [`lower()`].
 
 mod addresses;
+pub mod approver_rule;
 pub mod argument_types;
 mod authentication;
 pub mod branching;

@@ -89,7 +89,7 @@ impl Lowering {
                 "model fallback_models model_settings prompt! system_prompt response_schema temperature max_tokens \
                  on_invalid max_retries fallback_task timeout max_cost_micros"
             }
-            "human_input" => "prompt! form_schema outcomes approvers timeout on_timeout payload ui_hint",
+            "human_input" => crate::calls::HUMAN_ARGUMENTS,
             "run_workflow" => "workflow! input",
             "notification" => "channel! recipients! subject body template",
             _ => return Value::Null,

@@ -1,5 +1,6 @@
 //! What a run asks of a person, and what the answer does.
 
+mod approvers;
 mod decisions;
 mod late_decisions;
 mod policy;

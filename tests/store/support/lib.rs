@@ -21,9 +21,12 @@ pub const SHARED_STORE: &str = "TEST_POSTGRES";
 
 /// A plain approval by the person `ada`.
 pub fn approved() -> ApprovalDecision<'static> {
+    static ADA: std::sync::LazyLock<abide_proto::actor::Actor> =
+        std::sync::LazyLock::new(|| abide_proto::actor::Actor::staff("ada"));
     ApprovalDecision {
         decision: Decision::Approved,
-        by: "ada",
+        by: &ADA,
+        edit: None,
         comment: None,
         arguments: None,
         grants_blanket_approval: false,

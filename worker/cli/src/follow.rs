@@ -106,7 +106,9 @@ async fn follow(
                 Some(Err(error)) => {
                     let why = error.downcast_ref().map_or(error.to_string(), |status: &tonic::Status| status.message().into());
                     output::warning(&format!("that was not recorded: {why}"));
-                    if is_review {
+                    // Somebody who is no approver would be asked again and again.
+                    let is_denied = error.downcast_ref().is_some_and(|status: &tonic::Status| status.code() == tonic::Code::PermissionDenied);
+                    if is_review || is_denied {
                         return Ok(run);
                     }
                 }
@@ -137,10 +139,10 @@ fn print_update(printer: &mut ProgressPrinter, update: Update) -> Option<Run> {
 }
 
 fn waits(run: &Run) -> impl Iterator<Item = WaitId> {
-    let approvals = run.waiting.approvals.iter().map(|approval| approval.id.into());
+    let approvals = run.waiting.approvals.iter().filter(|approval| !approval.for_staff).map(|approval| approval.id.into());
     let operations = run.waiting.operations.iter().map(|operation| operation.id.into());
     approvals
-        .chain(run.waiting.questions.iter().map(|question| question.id.into()))
+        .chain(run.waiting.questions.iter().filter(|question| !question.for_staff).map(|question| question.id.into()))
         .chain(operations)
         .chain(run.waiting.reviews.iter().flat_map(|review| &review.change_sets).map(|id| (*id).into()))
 }
@@ -178,9 +180,9 @@ async fn ask_and_submit(
     }
     let content = prompt.answer(run.waiting.questions.iter().find(|question| id == question.id.into())?).await?;
     let decline = content.is_none();
-    let content_json = content.unwrap_or_default().to_string();
+    let content = content.as_ref().map(Into::into);
     Some(
-        api.answer(AnswerRequest { org: globals.org.clone(), question: id.to_string(), decline, content_json })
+        api.answer(AnswerRequest { org: globals.org.clone(), question: id.to_string(), decline, content })
             .await
             .map(drop)
             .map_err(Into::into),

@@ -1,6 +1,6 @@
 //! Renders a run's events, one page at a time.
 
-use abide_api::{WatchRunRequest, from_json, watch_run_response::Update};
+use abide_api::{WatchRunRequest, watch_run_response::Update};
 use abide_dsl::problem::Problem;
 use abide_proto::{
     event::{CallName, Event, EventKind, TaskName, View},
@@ -76,8 +76,8 @@ async fn fetch(api: &mut Api, run: RunId, before: Option<u64>, last: u32) -> Res
     let mut updates = api.watch_run(request).await?.into_inner();
     let mut events = Vec::new();
     while let Some(response) = updates.message().await? {
-        if let Some(Update::EventJson(json)) = response.update {
-            events.push(from_json(json)?);
+        if let Some(Update::Event(event)) = response.update {
+            events.push(event.try_into()?);
         }
     }
     Ok(events)
@@ -188,6 +188,10 @@ impl EventView<'_> {
                     html! { (words) @if self.event.arguments.is_some() { (self.collapsed(html! { "With other arguments" })) } },
                 )
             }
+            ApprovalUpdated { change, by, comment, progress, .. } => aside(html! {
+                "Approvers: " (line(&progress.describe(*change, by.as_deref())))
+                @if let Some(comment) = comment { " (" (text(comment)) ")" }
+            }),
             QuestionAsked { server, message, .. } => {
                 warning(html! { "A question from " (asker(server)) ": " (excerpt(message, 160)) })
             }

@@ -36,6 +36,9 @@ pub async fn run(store: Store, temporal: Temporal) -> Result<()> {
         if let Err(error) = store.expire_approvals().await {
             tracing::warn!(%error, "cannot skip the approvals whose time is up");
         }
+        if let Err(error) = store.review_due_tallies().await {
+            tracing::warn!(%error, "cannot remind approvers");
+        }
         if let Err(error) = store.end_due_peer_waits().await {
             tracing::warn!(%error, "cannot wake the agents that wait for peers");
         }
@@ -63,6 +66,20 @@ pub async fn run(store: Store, temporal: Temporal) -> Result<()> {
         if cursor.is_none() {
             may_be_restored = std::mem::take(&mut has_missed_one);
         }
+    }
+}
+
+/// During an upgrade of a cluster, an older worker opens and closes waits without the inbox's index.
+pub async fn keep_repairing_inbox(store: Store) -> Result<()> {
+    loop {
+        tokio::time::sleep(Duration::from_secs(60)).await;
+        repair_inbox(&store).await;
+    }
+}
+
+pub async fn repair_inbox(store: &Store) {
+    if let Err(error) = Box::pin(store.repair_inbox()).await {
+        tracing::warn!(%error, "the inbox may lack what an earlier version has added to it");
     }
 }
 

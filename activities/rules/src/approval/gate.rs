@@ -1,5 +1,6 @@
 //! Decides whether one call may run now, and otherwise words what a person or the model is told.
 
+use abide_dsl::approver_rule::ApproverRule;
 use abide_proto::{
     id::Digest,
     run::{CallOutcome, Decision, PolicySource},
@@ -9,8 +10,9 @@ use abide_proto::{
 use serde_json::{Value, json};
 
 use super::{
-    ApprovalRequest, PriorApprovals, StoredApproval,
-    policy::{PolicyDecision, PolicyInputs, apply_policy, fill},
+    ApprovalRequest, EditedCall, PriorApprovals, StoredApproval,
+    policy::{PolicyDecision, PolicyInputs, apply_policy, fill, overrules},
+    tally::{require_staff, rules_of},
 };
 use crate::{
     plan::PlannedTool,
@@ -20,6 +22,10 @@ use crate::{
 
 const UNATTENDED: &str = "This call needs a person's approval, and this run is unattended, so it was skipped. Do not try \
                           to work around that: go on without it, and say what was left undone.";
+
+/// These begin the warnings at the end of an approval's message that do not depend on the arguments.
+const DRIFT_WARNING: &str = " (this tool is not as it was when the run began: ";
+const REPEAT_WARNING: &str = " (an earlier call of ";
 
 /// This text precedes a person's reason, in the result of a call that they have declined.
 pub const COMMENT_PREFIX: &str = " They said: ";
@@ -88,12 +94,9 @@ pub fn decide(inputs: GateInputs<'_>) -> GateDecision {
         return GateDecision::Skipped(source, ToolResult::text(CallOutcome::Skipped, UNATTENDED));
     }
 
-    let mut message = fill(&template, name, arguments);
-    if let Some(failure) = inputs.condition_failure {
-        message += &format!(" ({failure})");
-    }
+    let mut message = question(&template, name, arguments, inputs.condition_failure);
     if let Some(difference) = unseen_change {
-        message += &format!(" (this tool is not as it was when the run began: {difference})");
+        message += &format!("{DRIFT_WARNING}{difference})");
     }
     if let Some(earlier) = repeated.last() {
         message += &repeat_warning(tool, earlier);
@@ -105,7 +108,45 @@ pub fn decide(inputs: GateInputs<'_>) -> GateDecision {
         // A person who approved before an outcome turned out unknown has not considered it.
         "unknown": repeated.iter().map(|operation| operation.id).collect::<Vec<_>>(),
     }));
-    GateDecision::Gated(ApprovalRequest { source, message, fingerprint: inputs.definition.clone(), binding })
+    let rules = approver_rules(&inputs, circumstances);
+    GateDecision::Gated(ApprovalRequest { source, message, fingerprint: inputs.definition.clone(), binding, rules })
+}
+
+fn question(template: &str, tool: &str, arguments: &Value, condition_failure: Option<&str>) -> String {
+    let filled = fill(template, tool, arguments);
+    match condition_failure {
+        Some(failure) => format!("{filled} ({failure})"),
+        None => filled,
+    }
+}
+
+/// An end user's confirmation takes the place of what a tool needs by default. Staff still approve where a document asks
+/// for that too, where a condition has failed, and where there is a warning to weigh.
+fn approver_rules(inputs: &GateInputs<'_>, circumstances: PolicyInputs) -> Vec<ApproverRule> {
+    let mut rules = rules_of(&inputs.tool.pins);
+    if rules.is_empty() {
+        return rules;
+    }
+    let mut without_rules = inputs.tool.clone();
+    without_rules.pins.retain(|pin| !pin.rule.is_set());
+    let otherwise = apply_policy(&without_rules, Some(inputs.arguments), circumstances);
+    if inputs.condition_failure.is_some() || (otherwise.gated && overrules(otherwise.source, PolicySource::Workflow)) {
+        require_staff(&mut rules);
+    }
+    rules
+}
+
+/// `tool` has its conditions evaluated for the new arguments. `asked` is the message that went with the old ones.
+pub fn edited_call(tool: &PlannedTool, condition_failure: Option<&str>, arguments: &Value, asked: &str) -> EditedCall {
+    let mut rules = rules_of(&tool.pins);
+    // Only staff can edit, so the editor meets the rule that this may add.
+    require_staff(&mut rules);
+    let template = apply_policy(tool, Some(arguments), PolicyInputs::default()).template;
+    let mut message = question(&template, &tool.definition.name, arguments, condition_failure);
+    if let Some(start) = asked.find(DRIFT_WARNING).or(asked.find(REPEAT_WARNING)) {
+        message += &asked[start..];
+    }
+    EditedCall { rules, message }
 }
 
 fn repeat_warning(tool: &PlannedTool, earlier: &UnknownOperation) -> String {
@@ -113,13 +154,14 @@ fn repeat_warning(tool: &PlannedTool, earlier: &UnknownOperation) -> String {
         RepeatRisk::Unresolved => "got no answer and may have taken effect",
         RepeatRisk::TookEffect => "may have been the same write and took effect",
         RepeatRisk::InFlight => "may be the same write and is being sent by another run",
+        RepeatRisk::Erased => "had the same arguments and may have taken effect, in a run that was erased",
     };
     let earlier_tool = if earlier.server == tool.server {
         "this tool".into()
     } else {
         tool_name(&earlier.server, &tool.definition.name)
     };
-    format!(" (an earlier call of {earlier_tool}, operation {}, {doubt})", earlier.id)
+    format!("{REPEAT_WARNING}{earlier_tool}, operation {}, {doubt})", earlier.id)
 }
 
 /// The result of a call that a person has declined, or that nobody approved in time.
@@ -195,6 +237,7 @@ mod tests {
             decision: Some(decision),
             comment: None,
             timed_out: false,
+            rules: gating.rules.clone(),
         }
     }
 
@@ -242,6 +285,51 @@ mod tests {
         let gating = case.gating();
         assert_eq!(gating.source, PolicySource::UnknownOutcome);
         assert!(!approved.approves(&gating) && !approved.asks(&gating));
+    }
+
+    fn pins(pins: Value) -> Vec<abide_documents::ToolPin> {
+        serde_json::from_value(pins).unwrap()
+    }
+
+    #[test]
+    fn an_approval_from_before_a_rule_does_not_count_and_an_unattended_run_skips_the_call() {
+        let mut case = Case::new();
+        let approved = approval(&case.gating(), Decision::Approved);
+        case.tool.pins = pins(json!([{"tool_name": "charge", "quorum": 2}]));
+        assert!(!approved.approves(&case.gating()) && !approved.asks(&case.gating()));
+        assert!(approval(&case.gating(), Decision::Approved).approves(&case.gating()));
+
+        case.unattended = true;
+        assert!(matches!(case.decide(), GateDecision::Skipped(PolicySource::Approvers, _)));
+    }
+
+    #[test]
+    fn an_end_user_confirms_alone_only_if_nothing_else_asks_for_staff() {
+        let confirmed = || {
+            let mut case = Case::new();
+            case.tool.pins = pins(json!([{"tool_name": "charge", "confirmed_by_end_user": true}]));
+            case
+        };
+        assert_eq!(confirmed().gating().rules.len(), 1);
+
+        let mut pinned = confirmed();
+        pinned.tool.pins.extend(pins(json!([{"tool_name": "charge"}])));
+        let mut drifted = confirmed();
+        drifted.tool.drift = Some("it is new".into());
+        for case in [pinned, drifted] {
+            assert_eq!(case.gating().rules[1], ApproverRule::default());
+        }
+    }
+
+    #[test]
+    fn the_question_about_an_edit_has_the_new_arguments_and_the_old_warnings() {
+        let mut case = Case::new();
+        case.tool.pins = pins(json!([{"tool_name": "charge", "message": "Charge {{args.order}}", "quorum": 2}]));
+        case.tool.drift = Some("it is new".into());
+        let asked = case.gating().message;
+        let edit = edited_call(&case.tool, None, &json!({"order": 8}), &asked);
+        assert!(asked.contains("it is new"));
+        assert_eq!((edit.message, edit.rules), (asked.replace('7', "8"), case.gating().rules));
     }
 
     #[test]

@@ -162,7 +162,8 @@ mod tests {
 
     const APPROVE: ApprovalDecision<'static> = ApprovalDecision {
         decision: Decision::Approved,
-        by: "eve",
+        by: &abide_proto::actor::Actor::EndUser(String::new()),
+        edit: None,
         comment: None,
         arguments: None,
         grants_blanket_approval: false,
@@ -223,6 +224,8 @@ mod tests {
     #[test]
     fn a_late_answer_is_shown_a_tasks_outcome_but_not_what_a_server_was_told() {
         let question = |server: String| Question {
+            for_staff: false,
+            progress: None,
             id: Uuid::nil().into(),
             run: Uuid::nil().into(),
             agent: "clerk".into(),

@@ -2,6 +2,7 @@
 //!
 //! - [`policy`] has the layers of rules, and their order.
 //! - [`gate`] applies them to one call, and words the question.
+//! - [`tally`] counts people's approvals, where a rule says who may approve.
 //! - [`late`] handles a decision or an answer that comes after the first.
 //!
 //! A person who chooses "approve all" gives a blanket approval. It covers one server, or one category of built-in tools,
@@ -10,9 +11,12 @@
 pub mod gate;
 pub mod late;
 pub mod policy;
+pub mod tally;
 
-use abide_documents::builtin::blanket_approval_scope;
+use abide_documents::{ToolPin, builtin::blanket_approval_scope};
+use abide_dsl::approver_rule::ApproverRule;
 use abide_proto::{
+    actor::Actor,
     id::{ApprovalId, Digest},
     run::{Decision, PolicySource},
 };
@@ -28,16 +32,28 @@ pub struct ApprovalRequest {
     pub fingerprint: Digest,
     /// A digest of everything that an approval is valid for, except the arguments.
     pub binding: Digest,
+    /// Who has to approve. With no rule, any one member of staff is enough.
+    pub rules: Vec<ApproverRule>,
+}
+
+/// What a call needs whose arguments a person has changed.
+#[derive(Clone, Debug, Default)]
+pub struct EditedCall {
+    pub rules: Vec<ApproverRule>,
+    /// What to ask the other approvers.
+    pub message: String,
 }
 
 /// A person's decision on an approval.
 #[derive(Clone, Copy)]
 pub struct ApprovalDecision<'a> {
     pub decision: Decision,
-    pub by: &'a str,
+    pub by: &'a Actor,
     pub comment: Option<&'a str>,
     /// The arguments to run in place of the model's.
     pub arguments: Option<&'a Value>,
+    /// What the rules make of those arguments.
+    pub edit: Option<&'a EditedCall>,
     /// Whether the person also gives a blanket approval.
     pub grants_blanket_approval: bool,
 }
@@ -51,16 +67,22 @@ pub struct StoredApproval {
     pub decision: Option<Decision>,
     pub comment: Option<String>,
     pub timed_out: bool,
+    /// It is approved only once all of these are met.
+    pub rules: Vec<ApproverRule>,
 }
 
 impl StoredApproval {
     /// Whether this approval already puts the question, so that no new one is needed.
     pub fn asks(&self, gating: &ApprovalRequest) -> bool {
-        self.binding == gating.binding && self.decision != Some(Decision::Withdrawn)
+        self.covers(gating) && self.decision != Some(Decision::Withdrawn)
     }
 
     pub fn approves(&self, gating: &ApprovalRequest) -> bool {
-        self.binding == gating.binding && self.decision == Some(Decision::Approved)
+        self.covers(gating) && self.decision == Some(Decision::Approved)
+    }
+
+    fn covers(&self, gating: &ApprovalRequest) -> bool {
+        self.binding == gating.binding && gating.rules.iter().all(|rule| self.rules.contains(rule))
     }
 }
 
@@ -70,6 +92,8 @@ pub struct PriorApprovals {
     pub blanket_approval_at: Option<i64>,
     /// The approved calls of the tool's current definition: each layer that gated one, with the time when it first did.
     pub first_asked_at: Vec<(PolicySource, i64)>,
+    /// The pins with a rule for approvers that the tool's server has today. They hold beside those that the run froze.
+    pub todays_pins: Vec<ToolPin>,
 }
 
 impl PriorApprovals {
@@ -85,6 +109,11 @@ impl PriorApprovals {
 /// It does not where the person has something new to consider, which is so for the layers that overrule it.
 pub fn blanket_approval_covers(scope: &str, server: &str, tool: &str, source: PolicySource) -> bool {
     blanket_approval_scope(server, tool) == scope && !overrules(source, PolicySource::BlanketApproval)
+}
+
+/// Returns the source of an open approval that has got a rule for its approvers.
+pub fn source_under_rule(source: PolicySource) -> PolicySource {
+    if overrules(source, PolicySource::Approvers) { source } else { PolicySource::Approvers }
 }
 
 #[cfg(test)]
@@ -108,7 +137,7 @@ mod tests {
         for source in [Unclassified, Classifier, Annotation, Builtin, Workflow, Pinned, Override] {
             assert!(blanket_approval_covers("shop", "shop", "charge", source), "{source}");
         }
-        for source in [Access, Drift, UnknownOutcome] {
+        for source in [Access, Drift, Approvers, UnknownOutcome] {
             assert!(!blanket_approval_covers("shop", "shop", "charge", source), "{source}");
         }
     }

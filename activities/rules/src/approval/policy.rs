@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::plan::PlannedTool;
 
 /// Each layer that applies to a call overrules those before it. All that depends on the order reads it from here.
-const LAYERS: [PolicySource; 13] = [
+const LAYERS: [PolicySource; 14] = [
     PolicySource::Unclassified,
     PolicySource::Classifier,
     PolicySource::Annotation,
@@ -22,6 +22,7 @@ const LAYERS: [PolicySource; 13] = [
     PolicySource::Access,
     PolicySource::Drift,
     PolicySource::ApproveAll,
+    PolicySource::Approvers,
     PolicySource::UnknownOutcome,
 ];
 
@@ -97,6 +98,11 @@ pub fn apply_policy(tool: &PlannedTool, arguments: Option<&Value>, circumstances
             PolicySource::Access if access_question.is_some() => apply(true, None),
             PolicySource::Drift if circumstances.drifted => apply(true, None),
             PolicySource::ApproveAll if circumstances.approve_all => apply(false, None),
+            PolicySource::Approvers => {
+                for pin in tool.pins.iter().filter(|pin| pin.rule.is_set()) {
+                    apply(true, pin.message.as_deref());
+                }
+            }
             PolicySource::UnknownOutcome if circumstances.unknown_outcome => apply(true, None),
             _ => {}
         }
@@ -166,7 +172,7 @@ mod tests {
     #[test]
     fn each_layer_overrules_all_before_it() {
         type Layer = (fn(&mut PlannedTool, &mut PolicyInputs), PolicySource, bool);
-        let layers: [Layer; 10] = [
+        let layers: [Layer; 11] = [
             (|tool, _| tool.verdict = Some(Verdict::Failed), PolicySource::Unclassified, true),
             (|tool, _| tool.verdict = Some(Verdict::Cleared), PolicySource::Classifier, false),
             (|tool, _| tool.definition.read_only = Some(false), PolicySource::Annotation, true),
@@ -180,6 +186,11 @@ mod tests {
             (|_, now| now.has_blanket_approval = true, PolicySource::BlanketApproval, false),
             (|_, now| now.drifted = true, PolicySource::Drift, true),
             (|_, now| now.approve_all = true, PolicySource::ApproveAll, false),
+            (
+                |tool, _| tool.pins.push(from_value(json!({"tool_name": "", "quorum": 2})).unwrap()),
+                PolicySource::Approvers,
+                true,
+            ),
             (|_, now| now.unknown_outcome = true, PolicySource::UnknownOutcome, true),
         ];
         for subset in 0..1u32 << layers.len() {

@@ -1,5 +1,6 @@
 //! Applies documents. Either all of a batch are stored, or none is.
 
+mod approver_checks;
 mod channel_warnings;
 mod checks;
 mod former_numbers;
@@ -11,6 +12,7 @@ use abide_proto::id::Digest;
 use abide_store::Applied;
 
 use self::{
+    approver_checks::{empty_groups, unreachable_quorums},
     channel_warnings::channel_warnings,
     checks::{absent_references, foreign_content, missing_stored_values, refused_task_queue},
     former_numbers::added_former_numbers,
@@ -61,13 +63,14 @@ impl Runs {
         errors.extend(abide_documents::duplicates(&documents, org));
         if errors.is_empty() {
             let uploaded = blobs.iter().map(|blob| Digest::of_bytes(blob).to_string()).collect();
-            store.put_blobs(blobs).await?;
+            store.holding_for(abide_store::ContentHolder::Documents).put_blobs(blobs).await?;
             for located in &documents {
                 let org = located.document.metadata.org.as_deref().unwrap_or(org);
                 errors.extend(foreign_content(store, org, located, &uploaded).await?);
                 errors.extend(missing_stored_values(store, org, &documents, located).await?);
                 errors.extend(unusable_trigger_secret(store, org, &documents, located).await?);
                 errors.extend(refused_task_queue(&self.task_queues, org, located));
+                errors.extend(unreachable_quorums(store, org, located).await?);
                 errors.extend(added_former_numbers(store, org, located).await?);
             }
         }
@@ -80,6 +83,7 @@ impl Runs {
         for (located, applied) in documents.iter().zip(&applied) {
             warnings.extend(absent_references(store, &applied.org, located).await?);
             warnings.extend(channel_warnings(store, &applied.org, located, receives_webhooks).await?);
+            warnings.extend(empty_groups(store, &applied.org, located).await?);
             warnings.extend(unreachable_trigger(located, receives_webhooks));
         }
         Ok(ApplyOutcome { applied, diagnostics: warnings })

@@ -126,7 +126,7 @@ impl Tx<'_> {
         Ok(())
     }
 
-    async fn now(&mut self) -> Result<UnixMillis> {
+    pub(crate) async fn now(&mut self) -> Result<UnixMillis> {
         sql::query_scalar("SELECT now FROM clock").fetch_one(self.db()).await
     }
 }

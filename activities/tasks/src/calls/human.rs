@@ -1,7 +1,9 @@
 //! `call: human`: a question in the inbox, whose answer has an outcome.
 
 use abide_dsl::{
-    FlowDirective, duration,
+    FlowDirective,
+    approver_rule::ApproverRule,
+    duration,
     outcomes::Outcomes,
     problem::{Problem, ProblemType},
 };
@@ -29,8 +31,14 @@ impl Task<'_> {
         let outcomes = Outcomes::of(&with["outcomes"]);
         let store = &self.services.store;
         let asker = Question::asker_for(&self.node.name);
+        let rule = match ApproverRule::of_task(with) {
+            Ok(rule) => rule,
+            // A question that has been asked keeps the rule that it got then.
+            Err(_) if self.row.question_id.is_some() => ApproverRule::default(),
+            Err(faults) => return Err(ProblemType::Configuration.because(&faults[0].message).into()),
+        };
         let question = store
-            .ask_for_task(&self.step, &asker, &form(with, outcomes.names(), self.context))
+            .ask_for_task(&self.step, &asker, &form(with, outcomes.names(), self.context), &rule)
             .await?
             .ok_or(TaskError::Unwanted)?;
         if let Some(answer) = store.answer_to(question).await? {

@@ -26,7 +26,7 @@ pub struct RunOptions {
     pub model: Option<String>,
     #[command(flatten)]
     pub values: ValueArgs,
-    /// Ask for no approval and no review, except to repeat a write whose outcome is unknown
+    /// Ask for no approval and no review, except where a rule names approvers, or to repeat a write whose outcome is unknown
     #[arg(long)]
     pub approve_all: bool,
     /// Skip calls that need approval, and decline questions

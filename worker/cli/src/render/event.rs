@@ -56,6 +56,10 @@ pub fn describe(event: &Event, full: bool) -> String {
                 event.arguments.as_ref().map(|_| format!(", with the arguments {}", arguments())).unwrap_or_default();
             format!("  {} was {decision} by {}{edit}", name(call), line(by))
         }
+        EventKind::ApprovalUpdated { wait, change, by, comment, progress } => {
+            let comment = comment.as_ref().map(|comment| format!(" ({})", line(comment))).unwrap_or_default();
+            format!("  {}: {}{comment}", short(wait), line(&progress.describe(*change, by.as_deref())))
+        }
         EventKind::QuestionAsked { server, question, message } => {
             format!("{NOTABLE}?{NOTABLE:#} {} waits on question {}: {}", asker(server), short(question), line(message))
         }

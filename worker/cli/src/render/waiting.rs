@@ -1,6 +1,7 @@
 //! Formats what waits for a person, and the command that resolves it.
 
 use abide_proto::{
+    approvers::ApprovalProgress,
     id::RunId,
     operation::{Operation, Resolution},
     question::{Question, Request},
@@ -22,14 +23,21 @@ pub fn approval(approval: &Approval) -> String {
     let why = approval_reason(approval.source);
     let Approval { id, run, path, server, tool, arguments, source, message, .. } = approval;
     format!(
-        "{NOTABLE}Approval {}{NOTABLE:#}  {BOLD}{}{BOLD:#}\n  call  {} {}\n  why   {why} ({source})\n  run   {} of {}",
+        "{NOTABLE}Approval {}{NOTABLE:#}  {BOLD}{}{BOLD:#}\n  call  {} {}\n  why   {why} ({source}){}\n  run   {} of {}",
         short(id),
         line(message),
         tool_name(server, tool),
         line(&arguments.to_string()),
+        approvers(approval.progress.as_ref()),
         short(run),
         line(path),
     )
+}
+
+fn approvers(progress: Option<&ApprovalProgress>) -> String {
+    let Some(progress) = progress else { return String::new() };
+    let answer = progress.answer.as_ref().map(|answer| format!("\n  given {}", line(answer))).unwrap_or_default();
+    format!("\n  who   {}{answer}", line(&progress.to_string()))
 }
 
 pub fn question(question: &Question) -> String {
@@ -39,7 +47,10 @@ pub fn question(question: &Question) -> String {
             form::fields(schema).map(|(name, _)| format!("\n  field {}", form::describe(schema, name))).collect()
         }
         Request::Url { url, .. } => format!("\n  open  {}", line(url)),
-        Request::Login { .. } => String::new(),
+        Request::Login { user, url, .. } => {
+            let user = user.iter().map(|user| format!("\n  for   {}", line(user)));
+            user.chain(url.iter().map(|url| format!("\n  open  {}", line(url)))).collect()
+        }
     };
     // What a workflow shows a person may be a whole draft.
     let message = if question.is_from_task() {
@@ -48,9 +59,10 @@ pub fn question(question: &Question) -> String {
         line(request.message())
     };
     format!(
-        "{NOTABLE}Question {}{NOTABLE:#}  {BOLD}{message}{BOLD:#}\n  from  {}{details}\n  run   {} of {}",
+        "{NOTABLE}Question {}{NOTABLE:#}  {BOLD}{message}{BOLD:#}\n  from  {}{details}{}\n  run   {} of {}",
         short(id),
         asker(server),
+        approvers(question.progress.as_ref()),
         short(run),
         line(path)
     )
@@ -85,16 +97,25 @@ pub fn waiting(waiting: &Waiting) -> impl Iterator<Item = String> {
     waiting
         .approvals
         .iter()
+        .filter(|approval| !approval.for_staff)
         .map(approval)
-        .chain(waiting.questions.iter().map(question))
+        .chain(waiting.questions.iter().filter(|question| !question.for_staff).map(question))
         .chain(waiting.operations.iter().map(operation))
         .chain(waiting.reviews.iter().map(diff::review))
 }
 
 /// Says which command answers the first thing that waits.
 pub fn next_step(globals: &Globals, waiting: &Waiting) -> String {
-    let (verb, command, otherwise) = match (waiting.approvals.first(), waiting.questions.first()) {
+    let approval = waiting.approvals.iter().find(|approval| !approval.for_staff);
+    let question = waiting.questions.iter().find(|question| !question.for_staff);
+    let (verb, command, otherwise) = match (approval, question) {
+        (None, None) if waiting.for_staff => return "It waits for a member of staff.".into(),
         (Some(approval), _) => ("Decide", format!("approve {}", short(approval.id)), " (or reject, or skip)"),
+        (_, Some(Question { request: Request::Login { user: Some(user), .. }, id, .. }))
+            if user.starts_with(abide_proto::actor::END_USER_PREFIX) =>
+        {
+            ("Wait for the end user to log in, or decline", format!("answer {} --decline", short(id)), "")
+        }
         (_, Some(Question { request: Request::Login { .. }, server, .. })) => ("Log in", format!("login {server}"), ""),
         (_, Some(question @ Question { request, id, server, .. })) => {
             let fields = match request {

@@ -29,6 +29,7 @@ pub fn card(approval: &Approval, may_decide: bool) -> Markup {
         p.muted { code { (tool_name(server, tool)) } " asks because " (approval_reason(*source)) " (" (source) ")." }
         @if message.chars().count() > MAX_TITLE_CHARS && !server.is_empty() { p.quote { (text(message)) } }
         (components::arguments(arguments))
+        (components::approvers(approval.progress.as_ref()))
         @if may_decide {
             // Without `autocomplete`, going back would bring an abandoned edit back, folded away.
             form.stack method="post" autocomplete="off" action={ "/approvals/" (id) } data-keep {
@@ -75,10 +76,15 @@ pub async fn decide(
         approval,
         decision: decision.clone(),
         comment,
-        arguments_json: if approves { arguments } else { None },
+        arguments: if approves { arguments.map(|text| abide_api::Json { text }) } else { None },
         all: all && approves,
         ..Default::default()
     };
     let decided = api.decide(request).await?.into_inner().approval.unwrap_or_default();
-    Ok(format!("{} is {decision}.", tool_name(&decided.server, &decided.tool)))
+    let decided = Approval::try_from(decided)?;
+    let tool = tool_name(&decided.server, &decided.tool);
+    Ok(match decided.pending_progress() {
+        Some(progress) => format!("{tool} still waits: {progress}."),
+        None => format!("{tool} is {decision}."),
+    })
 }

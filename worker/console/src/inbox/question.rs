@@ -38,9 +38,14 @@ pub fn card(question: &Question, may_decide: bool) -> Markup {
                     None => (line(url)),
                 }
             },
+            Request::Login { user: Some(user), url, .. } => p {
+                "Only " (line(user)) " can log in. "
+                @if let Some(url) = url { a href=(url) target="_blank" rel="noreferrer" { "Open the login" (Icon::EXTERNAL_LINK) } }
+            },
             Request::Login { .. } => p { "Log in from a terminal: " code { "abide login " (line(server)) } },
             Request::Form { .. } => {},
         }
+        (components::approvers(question.progress.as_ref()))
         @if may_decide {
             form.stack method="post" autocomplete="off" action={ "/questions/" (id) } data-keep {
                 @if let Request::Form { schema, .. } = request {
@@ -115,15 +120,20 @@ pub async fn answer(
     FormClient(mut api): FormClient,
     Path(id): Path<String>,
     Form(sent): Form<Vec<(String, String)>>,
-) -> Result<&'static str> {
+) -> Result<String> {
     let request = GetQuestionRequest { question: id.clone(), ..Default::default() };
     let question: Question = api.get_question(request).await?.into_inner().question.unwrap_or_default().try_into()?;
     let content =
         if let Request::Form { schema, .. } = &question.request { content(schema, &sent) } else { Map::new() };
     let decline = sent.iter().any(|(name, _)| name == "decline");
-    let content_json = Value::Object(content).to_string();
-    api.answer(AnswerRequest { question: id, decline, content_json, ..Default::default() }).await?;
-    Ok(if decline { "The question is declined." } else { "The question is answered." })
+    let content = Some((&Value::Object(content)).into());
+    let answered = api.answer(AnswerRequest { question: id, decline, content, ..Default::default() }).await?;
+    let answered: Question = answered.into_inner().question.unwrap_or_default().try_into()?;
+    Ok(match answered.pending_progress() {
+        Some(progress) => format!("The question still waits: {progress}."),
+        None if decline => "The question is declined.".into(),
+        None => "The question is answered.".into(),
+    })
 }
 
 /// Converts a submitted form to JSON. A value that does not fit its field is passed on, so that the worker refuses it
