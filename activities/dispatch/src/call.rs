@@ -115,6 +115,7 @@ impl Continuation {
 pub struct LoginNeeded {
     pub message: String,
     pub version: i64,
+    pub owner: crate::mcp_store::LoginOwner,
 }
 
 /// What has come of asking a person for a login.

@@ -11,10 +11,11 @@ use abide_proto::{
     store_error::StoreResult as Result,
 };
 use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 /// Names a server within its organisation.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ServerKey {
     pub org: String,
     pub slug: String,
@@ -24,6 +25,48 @@ impl ServerKey {
     /// The associated data with which the server's login is encrypted. Stored logins depend on this text.
     pub fn owner(&self) -> String {
         format!("the login to {}/{}", self.org, self.slug)
+    }
+
+    /// Returns the key under which the store keeps one user's login and verdicts. No slug has a space, so no server has it.
+    pub fn for_user(&self, user: &str) -> Self {
+        Self { org: self.org.clone(), slug: format!("{} for {user}", self.slug) }
+    }
+}
+
+/// Whose login a run uses at a server.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum LoginOwner {
+    Organisation,
+    /// It holds the name of a member of staff or an end user.
+    User(String),
+    /// The server wants a login of each user's own, and the run has no user. Nothing is ever stored for this owner.
+    Nobody,
+}
+
+impl LoginOwner {
+    pub fn user(&self) -> Option<&str> {
+        match self {
+            Self::User(user) => Some(user),
+            Self::Organisation | Self::Nobody => None,
+        }
+    }
+}
+
+/// Names one login.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LoginKey {
+    pub server: ServerKey,
+    pub owner: LoginOwner,
+}
+
+impl LoginKey {
+    /// Returns the key of the login's row, which is also what its encryption is bound to.
+    pub fn row(&self) -> ServerKey {
+        match &self.owner {
+            LoginOwner::Organisation => self.server.clone(),
+            LoginOwner::User(user) => self.server.for_user(user),
+            LoginOwner::Nobody => self.server.for_user(""),
+        }
     }
 }
 
@@ -49,18 +92,18 @@ pub trait LoginStore: Send + Sync {
     /// Returns a digest that cannot be checked against guesses without the store's key.
     fn keyed_digest(&self, value: &Value) -> Digest;
 
-    async fn login(&self, server: &ServerKey) -> Result<StoredLogin<Value>>;
+    async fn login(&self, key: &LoginKey) -> Result<StoredLogin<Value>>;
 
-    /// Stores a new login, and wakes every run that waits for one.
-    async fn save_login(&self, server: &ServerKey, login: &Value, by: &str) -> Result<()>;
+    /// Stores a new login, and wakes every run that waits for that one.
+    async fn save_login(&self, key: &LoginKey, login: &Value, by: &str) -> Result<()>;
 
-    async fn note_challenge(&self, server: &ServerKey, challenge: &str) -> Result<()>;
+    async fn note_challenge(&self, key: &LoginKey, challenge: &str) -> Result<()>;
 
     /// Returns true to the one caller that may refresh this version.
-    async fn claim_refresh(&self, server: &ServerKey, version: i64) -> Result<bool>;
+    async fn claim_refresh(&self, key: &LoginKey, version: i64) -> Result<bool>;
 
     /// Ends a refresh, and stores the login if there is a new one. A login that was made meanwhile is kept.
-    async fn end_refresh(&self, server: &ServerKey, version: i64, login: Option<&Value>) -> Result<()>;
+    async fn end_refresh(&self, key: &LoginKey, version: i64, login: Option<&Value>) -> Result<()>;
 
     /// Returns the authorization server that an OAuth client is bound to. `client` is a keyed digest.
     async fn oauth_issuer(&self, client: &Digest) -> Result<Option<String>>;

@@ -63,7 +63,7 @@ impl Keyring {
     }
 
     fn binding_keys(&self, secret: &str) -> [Digest; 2] {
-        let org = &self.key.org;
+        let org = &self.key.server.org;
         let client_id = &self.auth.client_id;
         [
             self.store.keyed_digest(&json!({"org": org, "client": client_id, "secret": secret})),

@@ -7,10 +7,11 @@ use std::{
 
 use abide_dispatch::{
     ConnectError, LoginNeeded,
-    mcp_store::{LoginStore, ServerKey, StoredLogin},
+    mcp_store::{LoginKey, LoginOwner, LoginStore, ServerKey, StoredLogin},
 };
 use abide_documents::{DEFAULT_ORG, Grant, OAuth, SigningAlgorithm};
 use abide_proto::{
+    actor::END_USER_PREFIX,
     failure::chain,
     placeholders::{Values, expand},
     store_error::{StoreError, StoreResult},
@@ -37,11 +38,11 @@ pub(crate) struct Discovery {
     pub credentials: InMemoryCredentialStore,
 }
 
-/// Gets and renews the OAuth token of one server.
+/// Gets and renews the OAuth token of one login.
 #[derive(Clone)]
 pub(crate) struct Keyring {
     pub store: Arc<dyn LoginStore>,
-    pub key: ServerKey,
+    pub key: LoginKey,
     pub url: String,
     /// Its variables are filled in.
     pub auth: OAuth,
@@ -84,7 +85,15 @@ impl Keyring {
         for template in [&mut auth.client_id, &mut auth.client_secret, &mut auth.private_key].into_iter().flatten() {
             *template = expand(template, values);
         }
-        Self { store, key: key.clone(), url: url.to_owned(), auth, declared }
+        let owner = if auth.per_user { LoginOwner::Nobody } else { LoginOwner::Organisation };
+        Self { store, key: LoginKey { server: key.clone(), owner }, url: url.to_owned(), auth, declared }
+    }
+
+    /// This changes nothing for a server whose login is shared.
+    pub fn set_user(&mut self, user: &str) {
+        if self.auth.per_user {
+            self.key.owner = LoginOwner::User(user.to_owned());
+        }
     }
 
     /// A token that was got with a secret serves only those who have that secret.
@@ -139,7 +148,8 @@ impl Keyring {
                     return Ok(token);
                 }
                 (_, Grant::ClientCredentials) => {}
-                (None, _) if refusal.is_none() => return Ok(None),
+                // A server with a login for each user is never called without one.
+                (None, _) if refusal.is_none() && !self.auth.per_user => return Ok(None),
                 (None, _) => return Err(self.login_needed("needs a login", version)),
                 _ if token.is_none() => {
                     return Err(self.login_needed("needs a new login, since the last has expired", version));
@@ -160,12 +170,17 @@ impl Keyring {
     }
 
     pub fn login_needed(&self, why: &str, version: i64) -> ConnectError {
-        let ServerKey { org, slug } = &self.key;
+        let ServerKey { org, slug } = &self.key.server;
         let org = if org == DEFAULT_ORG { String::new() } else { format!(" --org {org}") };
-        ConnectError::Login(LoginNeeded {
-            message: format!("the server `{slug}` {why}; run `abide login {slug}{org}`"),
-            version,
-        })
+        let message = match &self.key.owner {
+            LoginOwner::Nobody => format!(
+                "the server `{slug}` has a login for each user, so it serves only a run that a member of staff or an end \
+                 user has started in a session of their own"
+            ),
+            LoginOwner::User(user) if user.starts_with(END_USER_PREFIX) => format!("the server `{slug}` {why}"),
+            _ => format!("the server `{slug}` {why}; run `abide login {slug}{org}`"),
+        };
+        ConnectError::Login(LoginNeeded { message, version, owner: self.key.owner.clone() })
     }
 
     async fn renew(self, login: Option<SavedLogin>, version: i64, challenge: Option<String>) -> Result<(), String> {
@@ -208,7 +223,7 @@ impl Keyring {
         match manager.refresh_token().await {
             Ok(_) => saved.credentials = credentials.load().await?.ok_or(AuthError::AuthorizationRequired)?,
             Err(refusal @ (AuthError::AuthorizationRequired | AuthError::TokenRefreshRejected(_))) => {
-                tracing::warn!(server = %self.key.slug, %refusal, "a login cannot be renewed");
+                tracing::warn!(server = %self.key.server.slug, %refusal, "a login cannot be renewed");
                 saved.credentials.token_response = None;
             }
             Err(error) => return Err(error),

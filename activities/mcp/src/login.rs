@@ -1,12 +1,19 @@
-//! `abide login`: the authorization code flow, with PKCE.
+//! The authorization code flow, with PKCE. One worker may begin a login, and another finish it.
 
-use abide_documents::Grant;
+use std::sync::Arc;
+
+use abide_dispatch::mcp_store::{LoginKey, LoginOwner, LoginStore};
+use abide_documents::{Grant, OAuth};
 use abide_proto::failure::chain;
 use reqwest::Url;
 use rmcp::transport::{
     AuthError, AuthorizationManager, CredentialStore,
-    auth::{AuthorizationCallback, AuthorizationMetadata, OAuthClientConfig},
+    auth::{
+        AuthorizationCallback, AuthorizationMetadata, InMemoryStateStore, OAuthClientConfig, StateStore,
+        StoredAuthorizationState,
+    },
 };
+use serde::{Deserialize, Serialize};
 
 use crate::{
     Server,
@@ -15,13 +22,21 @@ use crate::{
     server::Endpoint,
 };
 
-/// A login that waits for the person's browser.
+/// A login that waits for the person's browser. It holds secrets, so it is stored only encrypted.
+#[derive(Serialize, Deserialize)]
 pub struct Login {
     pub authorization_url: String,
-    keyring: Keyring,
-    discovery: Discovery,
+    pub key: LoginKey,
+    pub redirect_uri: String,
+    url: String,
+    auth: OAuth,
+    challenge: Option<String>,
+    /// The code goes only to the authorization server that the browser was sent to.
+    token_endpoint: String,
+    client_id: String,
     client_secret: Option<String>,
     scopes: Vec<String>,
+    authorization: StoredAuthorizationState,
 }
 
 impl Login {
@@ -39,6 +54,9 @@ impl Login {
     }
 
     pub(crate) async fn begin_for(keyring: &Keyring, redirect_uri: &str, by: &str) -> Result<Option<Self>, String> {
+        if keyring.key.owner == LoginOwner::Nobody {
+            return Err("it has a login for each user, and this one is for nobody".into());
+        }
         let stored = keyring.stored().await.map_err(|error| error.to_string())?;
         let challenge = stored.challenge.as_deref();
         if keyring.auth.grant == Grant::ClientCredentials {
@@ -52,17 +70,51 @@ impl Login {
         let scope_names: Vec<_> = scopes.iter().map(String::as_str).collect();
         let client_secret = configure_client(keyring, &mut discovery, redirect_uri, &scope_names).await?;
 
+        let states = InMemoryStateStore::new();
+        discovery.manager.set_state_store(states.clone());
         let url = discovery.manager.get_authorization_url(&scope_names).await.map_err(explain)?;
         let mut url = Url::parse(&url).map_err(|error| error.to_string())?;
         Provider::of_endpoint(&discovery.metadata.authorization_endpoint).adjust_authorization_url(&mut url);
-        Ok(Some(Self { authorization_url: url.into(), keyring: keyring.clone(), discovery, client_secret, scopes }))
+        // The endpoint may have a query of its own, which comes first.
+        let parameter = |name| url.query_pairs().filter(|(key, _)| key == name).last().unwrap_or_default().1;
+        let authorization = states.load(&parameter("state")).await.map_err(explain)?;
+        Ok(Some(Self {
+            authorization_url: url.to_string(),
+            key: keyring.key.clone(),
+            redirect_uri: redirect_uri.to_owned(),
+            url: keyring.url.clone(),
+            auth: keyring.auth.clone(),
+            challenge: stored.challenge.clone(),
+            token_endpoint: discovery.metadata.token_endpoint.clone(),
+            client_id: parameter("client_id").into_owned(),
+            client_secret,
+            scopes: scopes.clone(),
+            authorization: authorization.ok_or("the login has no `state`")?,
+        }))
     }
 
-    /// Stores the token, and so wakes the runs that wait for it.
-    pub async fn finish(self, callback_url: &str, by: &str) -> Result<(), String> {
-        let Self { keyring, discovery, client_secret, scopes, .. } = self;
+    /// Returns OAuth's `state`, which the callback repeats.
+    pub fn state(&self) -> &str {
+        &self.authorization.csrf_token
+    }
+
+    /// Stores the token, and so wakes the runs that wait for it. Check first that the right person has brought the callback.
+    pub async fn finish(self, store: Arc<dyn LoginStore>, callback_url: &str, by: &str) -> Result<(), String> {
         let AuthorizationCallback { code, csrf_token, issuer, .. } =
             AuthorizationCallback::from_redirect_url(callback_url).map_err(explain)?;
+        let states = InMemoryStateStore::new();
+        states.save(self.state(), self.authorization.clone()).await.map_err(explain)?;
+        let Self { key, url, auth, client_secret, scopes, .. } = self;
+        let keyring = Keyring { store, key, url, auth, declared: true };
+        let mut discovery = keyring.discover(self.challenge.as_deref()).await.map_err(explain)?;
+        if discovery.metadata.token_endpoint != self.token_endpoint {
+            return Err("the server names another authorization server than when the login began".into());
+        }
+        let mut client = OAuthClientConfig::new(self.client_id, self.redirect_uri);
+        client.client_secret = client_secret.clone();
+        discovery.manager.configure_client(client).map_err(explain)?;
+        discovery.manager.set_state_store(states);
+
         let issuer = match (discovery.metadata.issuer.as_deref(), issuer.as_deref()) {
             (Some(expected), Some(given)) if is_tenant_of(expected, given) => Some(expected),
             (_, given) => given,

@@ -8,7 +8,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use abide_dispatch::{
     ConnectError,
-    mcp_store::{LoginStore, ServerKey, StoredLogin},
+    mcp_store::{LoginKey, LoginStore, ServerKey, StoredLogin},
 };
 use abide_egress::ReferralClient;
 use abide_proto::{id::Digest, store_error::StoreResult};
@@ -59,24 +59,24 @@ impl LoginStore for MemoryStore {
         Digest::of_json(value)
     }
 
-    async fn login(&self, _: &ServerKey) -> StoreResult<StoredLogin<Value>> {
+    async fn login(&self, _: &LoginKey) -> StoreResult<StoredLogin<Value>> {
         Ok(StoredLogin { login: self.login.lock().clone(), version: 0, challenge: None })
     }
 
-    async fn save_login(&self, _: &ServerKey, login: &Value, _: &str) -> StoreResult<()> {
+    async fn save_login(&self, _: &LoginKey, login: &Value, _: &str) -> StoreResult<()> {
         *self.login.lock() = Some(login.clone());
         Ok(())
     }
 
-    async fn note_challenge(&self, _: &ServerKey, _: &str) -> StoreResult<()> {
+    async fn note_challenge(&self, _: &LoginKey, _: &str) -> StoreResult<()> {
         Ok(())
     }
 
-    async fn claim_refresh(&self, _: &ServerKey, _: i64) -> StoreResult<bool> {
+    async fn claim_refresh(&self, _: &LoginKey, _: i64) -> StoreResult<bool> {
         Ok(true)
     }
 
-    async fn end_refresh(&self, server: &ServerKey, _: i64, login: Option<&Value>) -> StoreResult<()> {
+    async fn end_refresh(&self, server: &LoginKey, _: i64, login: Option<&Value>) -> StoreResult<()> {
         match login {
             Some(login) => self.save_login(server, login, "").await,
             None => Ok(()),
@@ -140,7 +140,11 @@ impl Fixture {
         let browser = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).tls_certs_only([]);
         let page = browser.build().unwrap().get(&login.authorization_url).send().await.unwrap();
         match page.headers().get("location") {
-            Some(callback) => login.finish(callback.to_str().unwrap(), "ada").await,
+            Some(callback) => {
+                // Another worker gets the login from the store.
+                let login: Login = serde_json::from_str(&json!(login).to_string()).unwrap();
+                login.finish(self.keyring.store.clone(), callback.to_str().unwrap(), "ada").await
+            }
             None => Err(page.text().await.unwrap()),
         }
     }
@@ -319,4 +323,16 @@ async fn a_server_with_an_inner_name_finds_an_authorization_server_at_an_inner_a
     let mut discovery = fixture.keyring.discover_with(client, None).await.unwrap();
     assert_eq!(discovery.metadata.issuer, Some(fixture.issuer.url()));
     discovery.manager.register_client("abide", REDIRECT, &[]).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_code_goes_only_to_the_authorization_server_that_its_login_began_with() {
+    let fixture = Fixture::start(IssuerKind::Standard, json!({"client_id": "abide"})).await;
+    let login = Login::begin_for(&fixture.keyring, REDIRECT, "ada").await.unwrap().unwrap();
+    let callback = format!("{REDIRECT}?code=any&state={}", login.state());
+    let other = Issuer::start(&fixture.keyring.url).await;
+    *fixture.resource_metadata.lock() = Some(other.resource_metadata());
+    let refusal = login.finish(fixture.keyring.store.clone(), &callback, "ada").await.unwrap_err();
+    assert!(refusal.contains("another authorization server"), "{refusal}");
+    assert!(other.grants().is_empty());
 }

@@ -113,7 +113,9 @@ impl Server {
             (None, Some(http)) => {
                 let url = expand(&http.url, &values);
                 let has_own_credential = match &spec.auth {
-                    Some(OAuth { target_env_var: Some(name), oauth_only: false, .. }) => values.contains_key(name),
+                    Some(OAuth { target_env_var: Some(name), oauth_only: false, per_user: false, .. }) => {
+                        values.contains_key(name)
+                    }
                     Some(_) => false,
                     // An API does not say by itself how to log in to it.
                     None if spec.toolset.is_some() => true,
@@ -143,6 +145,17 @@ impl Server {
             account: None,
             package: package.clone().map(|package| (package, data)),
         }
+    }
+
+    /// Says whose login to use, if the server has one for each user. Without a user, such a server cannot be reached.
+    pub fn with_login_user(mut self, user: Option<&str>) -> Self {
+        if let Endpoint::Http(site) = &mut self.endpoint
+            && let Some(keyring) = &mut site.keyring
+            && let Some(user) = user
+        {
+            keyring.set_user(user);
+        }
+        self
     }
 
     /// Returns the revision that is asked for, if it is one with `initialize`.

@@ -42,7 +42,8 @@ pub(crate) async fn discover(services: &Services, id: ConnectId) -> Result<u32> 
         if let Some(problem) = server_checks::describe_missing_variables(frozen, values) {
             return Err(server_checks::missing_variables(&[problem]).into());
         }
-        let server = Server::new(store, &request.org, frozen, values, &Caller::anonymous());
+        let server = Server::new(store, &request.org, frozen, values, &Caller::anonymous())
+            .with_login_user(request.login_user.as_deref());
         let mask = request.variables.mask(&services.settings.providers);
         let sandbox = match &services.sandboxes {
             Some(sandboxes) if frozen.spec.stdio.is_some() => {

@@ -93,10 +93,11 @@ async fn backfill(
 ) -> Result<Verdicts> {
     let store = &services.store;
     let key = &ServerKey { org: context.org.clone(), slug: slug.to_owned() };
-    if store.catalog(key).await?.is_none() {
+    // The tools that a server shows to one user are not the organisation's to see.
+    if context.own_verdicts_key(slug).is_none() && store.catalog(key).await?.is_none() {
         store.backfill_catalog(key, &listing.catalog).await?;
     }
-    let verdicts = store.verdicts(key).await?;
+    let verdicts = context.verdicts(slug).await?;
     let unclassified = listing.catalog.unclassified_tools(&verdicts, false);
     if unclassified.is_empty() || (model.script().is_some() && services.settings.classifier_model.is_none()) {
         return Ok(verdicts);
@@ -115,7 +116,7 @@ async fn backfill(
         if has_fallback && context.model_health.lock().is_down(&name) {
             continue;
         }
-        let unclassified = listing.catalog.unclassified_tools(&store.verdicts(key).await?, false);
+        let unclassified = listing.catalog.unclassified_tools(&context.verdicts(slug).await?, false);
         let asked_at = Instant::now();
         cause = classify(services, context, model, key, &unclassified, has_fallback).await?;
         let Some(error) = cause.as_ref().filter(|error| error.allows_fallback()) else { break };
@@ -129,7 +130,7 @@ async fn backfill(
     warnings.extend(cause.map(|why| {
         format!("tools of `{slug}` got no verdict, so each needs approval until `abide connect {slug}` gets one: {why}")
     }));
-    Ok(store.verdicts(key).await?)
+    context.verdicts(slug).await
 }
 
 /// Classifies the tools with the classifier that goes with `model`. Returns why some have no verdict.
@@ -148,6 +149,8 @@ async fn classify(
     };
     let message = format!("classifying {} of the tools of `{}` with {}", tools.len(), key.slug, classifier.model);
     services.store.log(context.run, EventKind::Progress { message }).await?;
+    let own_key = context.own_verdicts_key(&key.slug);
+    let key = own_key.as_ref().unwrap_or(key);
     let classify_batch = |batch| classifier.classify(services, Some(context.run), key, batch);
     let batches: Vec<_> = tools.chunks(CLASSIFIER_BATCH_SIZE).map(classify_batch).collect();
     let outcomes = futures::stream::iter(batches).buffer_unordered(PARALLEL_BATCHES).try_collect();

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use abide_contract::{Readiness, RunLimits};
-use abide_dispatch::{CallTarget, ConnectError, LoginWait};
+use abide_dispatch::{CallTarget, ConnectError};
 use abide_mcp::Listing;
 use abide_proto::{
     event::EventKind,
@@ -19,6 +19,7 @@ use abide_runtime::{
     Interruption, Result, Services, StepKind,
     context::RunContext,
     hosting::hosted_run::HostedRun,
+    logins::{Connecting, connect_or_ask},
     models,
     models::{fallbacks, settings::ResolvedSettings},
     server_checks, unless_stopped,
@@ -278,24 +279,15 @@ async fn connect(
     Ok(session.map(|session| session.listing()))
 }
 
-/// A login that has expired is waited for. A server that never had one fails the run, since that is a mistake in setup.
-async fn after_login<T, Connecting: Future<Output = Result<T, ConnectError>>>(
+async fn after_login<T, Attempt: Future<Output = Result<T, ConnectError>>>(
     services: &Services,
     run: RunId,
     slug: &str,
-    connect: impl Fn() -> Connecting,
+    connect: impl Fn() -> Attempt,
 ) -> Result<Result<T, QuestionId>> {
-    loop {
-        match connect().await {
-            Ok(connected) => return Ok(Ok(connected)),
-            Err(ConnectError::Login(needed)) if needed.version > 0 => {
-                match services.store.await_login(run, slug, &needed).await? {
-                    LoginWait::Open(question) => return Ok(Err(question)),
-                    LoginWait::Declined => return Err(server_checks::failure(ConnectError::Login(needed)).into()),
-                    LoginWait::Over => {}
-                }
-            }
-            Err(error) => return Err(server_checks::failure(error).into()),
-        }
+    match connect_or_ask(&services.store, run, None, slug, connect).await? {
+        Connecting::Connected(connected) => Ok(Ok(connected)),
+        Connecting::AwaitsLogin(question) => Ok(Err(question)),
+        Connecting::Failed(error) => Err(server_checks::failure(error).into()),
     }
 }

@@ -74,8 +74,9 @@ impl Tx<'_> {
     pub async fn forget_server(&mut self, org: &str, slug: &str) -> Result<()> {
         for delete in [
             "DELETE FROM catalogs WHERE org = $1 AND server = $2",
-            "DELETE FROM verdicts WHERE org = $1 AND server = $2",
-            "DELETE FROM logins WHERE org = $1 AND server = $2",
+            "DELETE FROM verdicts WHERE org = $1 AND (server = $2 OR substr(server, 1, length($2) + 1) = $2 || ' ')",
+            "DELETE FROM logins WHERE org = $1 AND (server = $2 OR substr(server, 1, length($2) + 1) = $2 || ' ')",
+            "DELETE FROM pending_logins WHERE org = $1 AND server = $2",
         ] {
             sql::query(delete).bind(org).bind(slug).execute(self.db()).await?;
         }

@@ -21,6 +21,9 @@ pub struct ConnectRequest {
     pub server: Frozen<McpServerSpec>,
     pub variables: Variables,
     pub model: Option<String>,
+    /// Who connects. A server with a login for each user is reached with theirs.
+    #[serde(default)]
+    pub login_user: Option<String>,
 }
 
 impl ConnectRequest {

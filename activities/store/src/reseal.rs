@@ -22,12 +22,13 @@ const fn by(table: &'static str, column: &'static str, key: &'static str) -> Sea
     Sealed { table, column, key, more: "'', ''", owner: |[key, ..]| Some(key) }
 }
 
-const SEALED: [Sealed; 10] = [
+const SEALED: [Sealed; 11] = [
     by("operations", "keyed_request", "id"),
     by("resources", "secrets", "id"),
     by("runs", "variables", "id"),
     by("runs", "notify", "id"),
     by("questions", "answer", "id"),
+    by("pending_logins", "sealed", "id"),
     by("connects", "request", "id"),
     by("notifications", "target", "id"),
     by("plugin_versions", "bundle", "plugin_id"),

@@ -1,6 +1,6 @@
 //! `call: mcp`, to an applied server or to one that the task describes.
 
-use abide_dispatch::{CallTarget, ConnectError, ToolConnection, mcp_store::ServerKey};
+use abide_dispatch::{CallTarget, ConnectError, ToolConnection};
 use abide_documents::McpServerSpec;
 use abide_dsl::{duration, idempotency::KeyPlace, problem::ProblemType};
 use abide_mcp::{Server, Session, SessionOptions};
@@ -14,7 +14,11 @@ use abide_rules::{
     plan::{Frozen, PlannedTool},
     tool_rules,
 };
-use abide_runtime::{hosting::hosted_run::HostedRun, server_checks};
+use abide_runtime::{
+    hosting::hosted_run::HostedRun,
+    logins::{Connecting, connect_or_ask},
+    server_checks,
+};
 use serde_json::{Value, json};
 
 use super::{CallArguments, CallResult, KEY_IS_GIVEN, items, pairs, plain};
@@ -68,7 +72,8 @@ impl Task<'_> {
         server_checks::check_stdio_allowed(self.services, &frozen)
             .map_err(|failure| ProblemType::Configuration.because(failure))?;
         let hosted_run = self.services.admit_for(context, frozen.spec.stdio.is_some()).await?;
-        let mut server = Server::new(store, &context.org, &frozen, &values, &context.caller);
+        let mut server = Server::new(store, &context.org, &frozen, &values, &context.caller)
+            .with_login_user(context.login_user.as_deref());
         let client = &real["client"];
         if !client.is_null() {
             server.client_info = Some((plain(&client["name"]), plain(&client["version"])));
@@ -81,18 +86,20 @@ impl Task<'_> {
         // A task that introduces itself in another way needs a session of its own.
         let key = store.keyed_digest(&json!([frozen.slug, frozen.spec, values, client, server.protocol_version]));
         let destination = server.destination();
-        let authority = server.authority().await?;
         let target = ServerSession { task: self, hosted_run: &hosted_run, server, key };
-        let connecting = async {
-            target
-                .connect(false)
-                .await
-                .map_err(|error| ProblemType::Communication.because(server_checks::failure(error)))
-        };
-        let session = tokio::select! {
-            session = connecting => session?,
+        let connecting = connect_or_ask(store, context.run, Some(self.step.task), &frozen.slug, || target.connect(false));
+        let connecting = tokio::select! {
+            connecting = Box::pin(connecting) => connecting?,
             () = self.until_abandoned() => return Err(self.timeout()),
         };
+        let session = match connecting {
+            Connecting::Connected(session) => session,
+            Connecting::AwaitsLogin(question) => return Ok(CallResult::Waiting(question.into(), None)),
+            Connecting::Failed(error) => {
+                return Err(ProblemType::Communication.because(server_checks::failure(error)).into());
+            }
+        };
+        let authority = session.authority().clone();
 
         if !real["timeout"].is_null() {
             let length = duration::millis(&real["timeout"])
@@ -124,7 +131,7 @@ impl Task<'_> {
             let hint = did_you_mean(&name, listing.tools().map(|tool| tool.name.as_str())).unwrap_or_default();
             ProblemType::Configuration.because(format!("the server has no tool `{name}`{hint}"))
         })?;
-        let verdicts = store.verdicts(&ServerKey { org: context.org.clone(), slug: frozen.slug.clone() }).await?;
+        let verdicts = context.verdicts(&frozen.slug).await?;
         let mut judged = PlannedTool::new(&frozen.slug, &frozen.spec, definition.clone(), &verdicts);
         if let Some(idempotency) = &self.node.idempotency {
             if matches!(idempotency.place, KeyPlace::Header { .. }) && frozen.spec.stdio.is_some() {
