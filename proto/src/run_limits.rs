@@ -1,6 +1,37 @@
 //! The rules that stop a run which would never end: its budget, and the detection of loops.
 
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString};
+
 use crate::run::Usage;
+
+/// A calendar day or month, in UTC.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, schemars::JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Period {
+    #[default]
+    Day,
+    Month,
+}
+
+/// The most that all runs of one end user may spend in a period, as a token of theirs sets it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SpendingCap {
+    pub period: Period,
+    pub max_cost_micros: Option<u64>,
+    pub max_total_tokens: Option<u64>,
+}
+
+impl SpendingCap {
+    pub fn fault(self) -> Option<&'static str> {
+        match (self.max_cost_micros, self.max_total_tokens) {
+            (None, None) => Some("a budget needs a limit on cost or on tokens"),
+            (Some(0), _) | (_, Some(0)) => Some("a budget's limit must be above zero; leave it out to have none"),
+            _ => None,
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Budget {

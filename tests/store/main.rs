@@ -2,11 +2,15 @@
 
 mod blobs;
 mod cluster;
+mod customers;
 mod dispatch;
 #[path = "../simulation/evaluator.rs"]
 mod evaluator;
+mod inbox;
 mod leases;
+mod logins;
 mod model_calls;
+mod ownership;
 mod queues;
 mod records;
 mod round_trips;

@@ -5,7 +5,10 @@ use abide_proto::{
     id::{HostId, StepId},
     run::Usage,
 };
-use abide_rules::plan::{Frozen, RunSpec};
+use abide_rules::{
+    plan::{Frozen, RunSpec},
+    spending::ModelUsage,
+};
 use abide_store::{
     ModelCall,
     ModelCallClaim::{Granted, HeldElsewhere},
@@ -14,6 +17,10 @@ use abide_store::{
 use abide_store_tests::TestHome;
 
 const PROMPT: Usage = Usage { input_tokens: 100, cost_micros: Some(3), ..abide_rules::run_limits::NO_USAGE };
+
+fn of_model(usage: Usage) -> ModelUsage {
+    ModelUsage::new("acme/large", usage)
+}
 
 async fn first_call(store: &Store) -> ModelCall {
     let spec = Default::default();
@@ -54,7 +61,7 @@ async fn one_worker_has_a_call_until_it_releases_it() {
     let store = home.store().await;
     let call = first_call(&store).await;
     let workers = [live_worker(&store).await, live_worker(&store).await];
-    let claim = async |worker| store.claim_model_call(call, worker, PROMPT).await.unwrap();
+    let claim = async |worker| store.claim_model_call(call, worker, &of_model(PROMPT)).await.unwrap();
 
     let (holder, other) = match tokio::join!(claim(workers[0]), claim(workers[1])) {
         (Granted, HeldElsewhere) => (workers[0], workers[1]),
@@ -77,13 +84,13 @@ async fn a_call_whose_reply_is_stored_is_not_taken_over_once_its_worker_has_stop
     let store = home.store().await;
     let call = first_call(&store).await;
     let holder = live_worker(&store).await;
-    assert_eq!(store.claim_model_call(call, holder, PROMPT).await.unwrap(), Granted);
+    assert_eq!(store.claim_model_call(call, holder, &of_model(PROMPT)).await.unwrap(), Granted);
     store.save_step(reply(call)).await.unwrap();
     sqlx::query("UPDATE model_calls SET claimed_at = 0").execute(&mut home.database().await).await.unwrap();
     store.retire_host(holder).await.unwrap();
 
     let latecomer = live_worker(&store).await;
-    assert_eq!(store.claim_model_call(call, latecomer, PROMPT).await.unwrap(), HeldElsewhere);
+    assert_eq!(store.claim_model_call(call, latecomer, &of_model(PROMPT)).await.unwrap(), HeldElsewhere);
     assert!(!store.is_model_call_under_way(call).await.unwrap());
     assert_eq!(store.run(call.run()).await.unwrap().usage, PROMPT);
 }
@@ -95,7 +102,7 @@ async fn a_lost_call_costs_its_estimated_prompt_until_its_worker_reports_the_rea
     let call = first_call(&store).await;
     let suspended = live_worker(&store).await;
     let successor = live_worker(&store).await;
-    let claim = async |worker| store.claim_model_call(call, worker, PROMPT).await.unwrap();
+    let claim = async |worker| store.claim_model_call(call, worker, &of_model(PROMPT)).await.unwrap();
     let usage = async || store.run(call.run()).await.unwrap().usage;
 
     assert_eq!(claim(suspended).await, Granted);
@@ -108,7 +115,7 @@ async fn a_lost_call_costs_its_estimated_prompt_until_its_worker_reports_the_rea
 
     let real =
         Usage { input_tokens: 80, output_tokens: 10, cost_micros: Some(2), cached_tokens: 50, cache_write_tokens: 20 };
-    store.add_usage(call.run(), real).await.unwrap();
+    store.add_usage(call.run(), &of_model(real)).await.unwrap();
     store.release_model_call(call, suspended).await.unwrap();
     for worker in [suspended, suspended, successor] {
         store.refund_lost_model_call(call, worker).await.unwrap();
@@ -125,7 +132,7 @@ async fn a_suspended_worker_keeps_its_call_until_its_process_ends_or_it_has_been
     let suspended = live_worker(&store).await;
     let successor = live_worker(&store).await;
     let presence = store.show_presence(suspended);
-    assert_eq!(store.claim_model_call(call, suspended, PROMPT).await.unwrap(), Granted);
+    assert_eq!(store.claim_model_call(call, suspended, &of_model(PROMPT)).await.unwrap(), Granted);
     let mut database = home.database().await;
     sqlx::query("UPDATE model_calls SET claimed_at = 0").execute(&mut database).await.unwrap();
     let lease_ran_out_lately = "UPDATE hosts SET lease_until = (SELECT now FROM clock) - 1";
@@ -137,7 +144,7 @@ async fn a_suspended_worker_keeps_its_call_until_its_process_ends_or_it_has_been
 
     sqlx::query(lease_ran_out_lately).execute(&mut database).await.unwrap();
     until_under_way_is(true).await;
-    assert_eq!(store.claim_model_call(call, successor, PROMPT).await.unwrap(), HeldElsewhere);
+    assert_eq!(store.claim_model_call(call, successor, &of_model(PROMPT)).await.unwrap(), HeldElsewhere);
 
     sqlx::query("UPDATE hosts SET lease_until = lease_until - 30000").execute(&mut database).await.unwrap();
     assert!(!store.is_model_call_under_way(call).await.unwrap());
@@ -147,7 +154,7 @@ async fn a_suspended_worker_keeps_its_call_until_its_process_ends_or_it_has_been
     let dropped = std::time::Instant::now();
     until_under_way_is(false).await;
     assert!(dropped.elapsed().as_secs() < 20, "the claim has lasted as long as a suspended worker's");
-    assert_eq!(store.claim_model_call(call, successor, PROMPT).await.unwrap(), Granted);
+    assert_eq!(store.claim_model_call(call, successor, &of_model(PROMPT)).await.unwrap(), Granted);
 }
 
 #[tokio::test]
@@ -161,7 +168,7 @@ async fn the_end_of_a_run_charges_the_estimate_of_a_call_that_nobody_has_taken_o
     let unanswered = ModelCall::Step(StepId { run, ordinal: 2 });
     let answered_elsewhere = ModelCall::Step(StepId { run, ordinal: 3 });
     for claimed in [call, unanswered, answered_elsewhere] {
-        assert_eq!(store.claim_model_call(claimed, holder, PROMPT).await.unwrap(), Granted);
+        assert_eq!(store.claim_model_call(claimed, holder, &of_model(PROMPT)).await.unwrap(), Granted);
     }
     store.save_claimed_step(reply(call), None, Some(holder)).await.unwrap();
     store.settle_model_call(answered_elsewhere, holder).await.unwrap();
@@ -180,11 +187,11 @@ async fn a_worker_can_tell_its_own_stored_reply_from_another_workers() {
     let suspended = live_worker(&store).await;
     let successor = live_worker(&store).await;
     let is_settled = async |worker| store.is_model_call_settled(call, worker).await.unwrap();
-    assert_eq!(store.claim_model_call(call, suspended, PROMPT).await.unwrap(), Granted);
+    assert_eq!(store.claim_model_call(call, suspended, &of_model(PROMPT)).await.unwrap(), Granted);
     sqlx::query("UPDATE model_calls SET claimed_at = 0").execute(&mut home.database().await).await.unwrap();
     store.retire_host(suspended).await.unwrap();
     assert_eq!(is_settled(successor).await, None);
-    assert_eq!(store.claim_model_call(call, successor, PROMPT).await.unwrap(), Granted);
+    assert_eq!(store.claim_model_call(call, successor, &of_model(PROMPT)).await.unwrap(), Granted);
 
     store.save_claimed_step(reply(call), None, Some(successor)).await.unwrap();
     assert_eq!((is_settled(suspended).await, is_settled(successor).await), (Some(false), Some(true)));
@@ -201,9 +208,9 @@ async fn a_task_settles_its_claim_only_by_saving_its_reply() {
         let run = first_call(&store).await.run();
         let step = TaskStep { run, task: run.root_task(), node: 0, place: None, round: 0, report: None };
         let call = ModelCall::Task { run, task: step.task, revision: 0 };
-        assert_eq!(store.claim_model_call(call, holder, PROMPT).await.unwrap(), Granted);
+        assert_eq!(store.claim_model_call(call, holder, &of_model(PROMPT)).await.unwrap(), Granted);
         let without_reply = TaskChange { checkpoint: "{}".into(), ..TaskChange::default() };
-        let with_reply = TaskChange { usage: Some(PROMPT), claim_holder: Some(holder), ..without_reply.clone() };
+        let with_reply = TaskChange { usage: vec![of_model(PROMPT)], claim_holder: Some(holder), ..without_reply.clone() };
         let first = if saves_reply { with_reply.clone() } else { without_reply };
         assert!(store.save_task(&step, 0, first).await.unwrap() == SaveOutcome::Done);
         assert!(store.save_task(&step, 0, with_reply).await.unwrap() == SaveOutcome::Stale);

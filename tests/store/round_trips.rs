@@ -137,6 +137,10 @@ struct StepRoundTrips {
     result_of_write: usize,
 }
 
+fn no_usage() -> abide_rules::spending::ModelUsage {
+    abide_rules::spending::ModelUsage::new("", Usage::default())
+}
+
 #[tokio::test]
 async fn on_postgres_no_part_of_a_step_takes_over_two_round_trips() {
     let Some(counted) = CountedStore::open().await else { return };
@@ -172,7 +176,7 @@ async fn on_postgres_no_part_of_a_step_takes_over_two_round_trips() {
             tokio::try_join!(store.reply_summary(step), store.paused(run), inputs, store.transcript_news(session, 0, 0))
         });
         counted.count(&mut fewest.before_model_call, reads).await;
-        counted.count(&mut fewest.claim, store.claim_model_call(ModelCall::Step(step), host, Usage::default())).await;
+        counted.count(&mut fewest.claim, store.claim_model_call(ModelCall::Step(step), host, &no_usage())).await;
         counted.count(&mut fewest.reply, store.save_claimed_step(reply(step), None, Some(host))).await;
         assert!(counted.count(&mut fewest.result_of_read, store.settle(step.call(0), &result)).await);
         let lease = counted.count(&mut fewest.capture, store.capture(step.call(1), &capture, epoch)).await.unwrap();
@@ -262,8 +266,8 @@ async fn a_reader_gets_only_the_latest_summary_and_the_messages_that_it_lacks() 
     };
     assert_eq!(news(0, 2).await, ["reply 3", "reply 4"]);
 
-    store.compact(run, 1, "older".into(), Usage::default()).await.unwrap();
-    store.compact(run, 2, "newer".into(), Usage::default()).await.unwrap();
+    store.compact(run, 1, "older".into(), &no_usage()).await.unwrap();
+    store.compact(run, 2, "newer".into(), &no_usage()).await.unwrap();
     assert_eq!(news(0, 0).await, ["newer of 2", "reply 3", "reply 4"]);
     assert_eq!(news(1, 3).await, ["newer of 2", "reply 4"]);
     assert!(news(2, 4).await.is_empty());

@@ -1,4 +1,4 @@
-//! Starts an unattended run for a channel's message, in its sender's session. A sender's identity comes from here.
+//! Starts a run for a channel's message, in its sender's session. A sender's identity comes from here.
 
 use abide_channel::{ChannelClient, IncomingMessage};
 use abide_documents::Kind;
@@ -40,7 +40,7 @@ impl Runs {
             input: Some(if text.is_empty() { "[The message has no text.]".into() } else { text.into() }),
             model: spec.run_config.model_name.clone(),
             values: GivenValues { environments: environments.collect(), ..GivenValues::default() },
-            unattended: true,
+            unattended: !spec.wait_for_staff,
             answers_on: Some(slug.clone()),
             limits: LimitOverrides::of_channel(channel),
             ..RunOptions::default()
@@ -64,6 +64,8 @@ impl Runs {
             sent_at,
             answer_to: Address { channel: slug.clone(), recipient: conversation, thread },
             failure_message: spec.failure_message().into(),
+            waiting_message: spec.waiting_message().map(Into::into),
+            staff_names: self.staff_names_of_sender(channel, &name).await?,
         };
         let links = RunLinks {
             session: Some(session),
@@ -74,7 +76,8 @@ impl Runs {
         match self.store.create_run(new, links).await {
             // WhatsApp brings a refused message again for days. Slack gives up within minutes, and switches off an app
             // whose webhooks mostly fail, which one sender could bring about.
-            Err(abide_store::Error::Refused(why)) if spec.provider() == Provider::Slack => {
+            Err(abide_store::Error::Refused(why) | abide_store::Error::TooManyRuns(why))
+                if spec.provider() == Provider::Slack => {
                 if !self.store.decline_message(channel, session, &arrival).await? {
                     return Err(abide_store::Error::Refused(why).into());
                 }
@@ -83,6 +86,15 @@ impl Runs {
             }
             created => Ok(created.map(drop)?),
         }
+    }
+
+    /// A Slack user has the same id towards every app, so any of the organisation's channels may say who they are.
+    async fn staff_names_of_sender(&self, channel: &Channel, sender: &str) -> Result<Vec<String>> {
+        if channel.spec.provider() != Provider::Slack {
+            return Ok(Vec::new());
+        }
+        let channels = self.store.channels(&channel.org).await?;
+        Ok(channels.iter().filter_map(|other| other.spec.person_of_slack_user(sender)).map(Into::into).collect())
     }
 
     async fn name_of_whatsapp_sender(&self, channel: &Channel, contact: &Contact) -> Result<Option<String>> {

@@ -5,6 +5,7 @@ use abide_proto::{
     id::{Digest, RunId, SessionId},
     message::{Role, clip, text_of},
     placeholders::Values,
+    run_limits::SpendingCap,
 };
 use abide_store::{Fork, RunLinks};
 use serde_json::Value;
@@ -30,6 +31,8 @@ pub struct StartRequest {
     pub unattended: bool,
     pub session_name: Option<String>,
     pub session_metadata: Values,
+    /// The budget of the end user's token that asks for the run.
+    pub end_user_budget: Option<SpendingCap>,
     /// A prefix of the id of a run or a session, whose messages the new session is told of.
     pub context_from: Option<String>,
     pub by: String,
@@ -41,6 +44,8 @@ pub enum Conversation {
     New {
         kind: Option<Kind>,
     },
+    /// An agent's new session, whose id follows from the caller's key. Of two first runs, the later joins the earlier.
+    NewWithId(SessionId),
     Continued(SessionId),
     Forked(Fork),
 }
@@ -57,6 +62,7 @@ impl Runs {
 
         let (kind, carried_over) = match &request.conversation {
             Conversation::New { kind } => (*kind, CarriedOver::default()),
+            Conversation::NewWithId(_) => (Some(Kind::Agent), CarriedOver::default()),
             Conversation::Continued(session) => (Some(Kind::Agent), self.carry_over_from_session(*session).await?),
             Conversation::Forked(fork) => (Some(Kind::Agent), self.carry_over_to_fork(fork.of).await?),
         };
@@ -92,16 +98,22 @@ impl Runs {
             request: request.idempotency_key,
             session_metadata: request.session_metadata,
             session_name: request.session_name,
+            end_user_budget: request.end_user_budget,
             ..RunLinks::default()
         };
+        let mut new_session = None;
         match request.conversation {
             Conversation::New { .. } => {}
+            Conversation::NewWithId(session) => new_session = Some(session),
             Conversation::Continued(session) => links.session = Some(session),
             Conversation::Forked(fork) => links.fork = Some(fork),
         }
         if let Some(prefix) = &request.context_from {
             links.context = Some(self.context_from(org, prefix).await?);
         }
+        links.login_user = self.login_user(&run.by, &links).await?;
+        // This comes last, since the steps above take a linked session to be stored already.
+        links.session = links.session.or(new_session);
         Ok(self.store.create_run(run, links).await?)
     }
 

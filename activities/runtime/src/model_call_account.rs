@@ -6,14 +6,14 @@
 //!
 //! The classifier's requests belong to no step, and so have no claim. Each gets a [`ClassifierMeter`].
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use abide_llm::{Model, TokenCounts};
 use abide_proto::{
     id::{HostId, RunId},
     run::Usage,
 };
-use abide_rules::run_limits::NO_USAGE;
+use abide_rules::{run_limits::NO_USAGE, spending::ModelUsage};
 use abide_store::{ModelCall, ModelCallClaim};
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
@@ -31,8 +31,10 @@ pub struct ModelCallAccount<'a> {
     services: &'a Services,
     call: ModelCall,
     claim: Mutex<Option<OwnClaim>>,
-    uncharged: Mutex<Usage>,
+    uncharged: Mutex<UsageByModel>,
 }
+
+type UsageByModel = BTreeMap<String, Usage>;
 
 struct OwnClaim {
     _lease: LeaseGuard,
@@ -45,7 +47,7 @@ struct OwnClaim {
 
 /// Counts the tokens of one request, and adds them to its account when it is dropped.
 pub struct Meter<'a> {
-    uncharged: &'a Mutex<Usage>,
+    uncharged: &'a Mutex<UsageByModel>,
     model: &'a Model,
     pub tokens: TokenCounts,
 }
@@ -54,7 +56,8 @@ impl Drop for Meter<'_> {
     fn drop(&mut self) {
         if self.tokens != TokenCounts::default() {
             let mut uncharged = self.uncharged.lock();
-            *uncharged = *uncharged + self.model.usage(self.tokens);
+            let of_model = uncharged.entry(self.model.to_string()).or_insert(NO_USAGE);
+            *of_model = *of_model + self.model.usage(self.tokens);
         }
     }
 }
@@ -81,12 +84,10 @@ impl ClassifierMeter<'_> {
         if self.tokens == TokenCounts::default() {
             return None;
         }
-        let mut usage = self.model.usage(self.tokens);
-        // An unknown cost would make the whole run's cost unknown, and so lift its `max_cost_usd`.
-        usage.cost_micros.get_or_insert(0);
+        let spent = ModelUsage::new(self.model, self.model.usage(self.tokens));
         let store = self.services.store.clone();
         Some(self.services.calls.spawn(async move {
-            if let Err(error) = store.add_usage(run, usage).await {
+            if let Err(error) = store.add_classifier_usage(run, &spent).await {
                 tracing::warn!(%run, %error, "cannot charge a run for its classifier");
             }
         }))
@@ -101,7 +102,7 @@ impl Drop for ClassifierMeter<'_> {
 
 impl<'a> ModelCallAccount<'a> {
     pub fn new(services: &'a Services, call: ModelCall) -> Self {
-        Self { services, call, claim: Mutex::default(), uncharged: Mutex::new(NO_USAGE) }
+        Self { services, call, claim: Mutex::default(), uncharged: Mutex::default() }
     }
 
     /// `prompt_tokens` is charged to the run if this worker dies. A script costs nothing, and needs no claim.
@@ -113,7 +114,7 @@ impl<'a> ModelCallAccount<'a> {
         let Services { store, host, .. } = self.services;
         let lease = host.hold_lease().await?;
         let prompt = model.usage(TokenCounts { input: prompt_tokens, ..TokenCounts::default() });
-        let outcome = store.claim_model_call(self.call, host.id, prompt).await;
+        let outcome = store.claim_model_call(self.call, host.id, &ModelUsage::new(model, prompt)).await;
         if !matches!(outcome, Ok(ModelCallClaim::HeldElsewhere)) {
             let is_confirmed = outcome.is_ok();
             *self.claim.lock() = Some(OwnClaim { _lease: lease, prompt, is_confirmed, is_settled: false });
@@ -152,9 +153,10 @@ impl<'a> ModelCallAccount<'a> {
     }
 
     /// Notes that a transaction of the caller's has added this to the run's usage.
-    pub fn note_charged(&self, charged: Usage) {
-        let mut uncharged = self.uncharged.lock();
-        *uncharged = remainder(*uncharged, charged);
+    pub fn note_charged(&self, charged: &ModelUsage) {
+        if let Some(uncharged) = self.uncharged.lock().get_mut(&charged.model) {
+            *uncharged = remainder(*uncharged, charged.usage);
+        }
     }
 
     /// Returns this worker if it has claimed the call. The transaction that stores the reply has to settle that claim.
@@ -163,8 +165,10 @@ impl<'a> ModelCallAccount<'a> {
     }
 
     /// Notes that a transaction of the caller's has charged the reply and settled the claim.
-    pub fn note_reply_charged(&self, charged: Usage) {
-        self.note_charged(charged);
+    pub fn note_reply_charged(&self, charged: &[ModelUsage]) {
+        for of_model in charged {
+            self.note_charged(of_model);
+        }
         if let Some(claim) = self.claim.lock().as_mut() {
             claim.is_settled = true;
         }
@@ -178,10 +182,13 @@ impl<'a> ModelCallAccount<'a> {
 
     /// Charges the run for the requests that have brought nothing to store.
     pub async fn charge(&self) -> Result<()> {
-        let uncharged = *self.uncharged.lock();
-        if uncharged != NO_USAGE {
-            self.services.store.add_usage(self.call.run(), uncharged).await?;
-            self.note_charged(uncharged);
+        let uncharged = self.uncharged.lock().clone();
+        for (model, usage) in uncharged {
+            if usage != NO_USAGE {
+                let spent = ModelUsage { model, usage };
+                self.services.store.add_usage(self.call.run(), &spent).await?;
+                self.note_charged(&spent);
+            }
         }
         Ok(())
     }

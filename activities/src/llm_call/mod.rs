@@ -25,6 +25,7 @@ use abide_proto::{
     message::text_of,
 };
 use abide_rules::{
+    spending::ModelUsage,
     request_cost::summary::SummaryMethod,
     request_prefix,
     request_prefix::StepState,
@@ -200,8 +201,9 @@ async fn advance(
         };
         let error = match unless_stopped(store, run, Box::pin(progress).map(Ok)).await? {
             Ok(Progress::Summary(messages, reply)) => {
-                store.compact(run, messages, text_of(&reply.parts), model.usage(reply.tokens)).await?;
-                account.note_charged(model.usage(reply.tokens));
+                let spent = ModelUsage::new(model, model.usage(reply.tokens));
+                store.compact(run, messages, text_of(&reply.parts), &spent).await?;
+                account.note_charged(&spent);
                 chain.note_answer(services, &context).await;
                 overflow = None;
                 continue;
@@ -274,6 +276,7 @@ async fn advance(
 
 /// Applies the limits, and adds the background commands that have ended.
 fn notices(step: ModelStep, inputs: &StepInputs) -> Result<Notices, Failure> {
+    inputs.shared_budgets.require_room(run_limits::NO_USAGE)?;
     let mut notices = run_limits::before_model_call(&LimitInputs {
         remaining_rounds: step.rounds,
         budgets: &inputs.budgets,

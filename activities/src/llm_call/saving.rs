@@ -3,7 +3,7 @@
 use abide_contract::{ModelStep, ReplySummary};
 use abide_llm::{Model, Reply};
 use abide_proto::event::EventKind;
-use abide_rules::{prompt_cache::LastRequest, request_prefix::RequestPrefix, run_limits::Notices};
+use abide_rules::{prompt_cache::LastRequest, request_prefix::RequestPrefix, run_limits::Notices, spending::ModelUsage};
 use abide_runtime::{
     Interruption, Result, Services,
     context::RunContext,
@@ -46,7 +46,7 @@ impl UnsavedReply<'_> {
         // Either the commit has gone through and only its answer was lost, or the reply is another worker's.
         // The run's end deletes only settled claims, so a missing claim counts as settled.
         if account.is_reply_charged().await?.unwrap_or(true) {
-            account.note_reply_charged(self.model.usage(self.reply.tokens));
+            account.note_reply_charged(&[ModelUsage::new(self.model, self.model.usage(self.reply.tokens))]);
         }
         Ok(summary)
     }
@@ -68,7 +68,7 @@ impl UnsavedReply<'_> {
         let usage = new_step.usage;
         let saved = store.save_claimed_step(new_step, self.changed_prefix, account.claim_holder()).await;
         if matches!(saved, Ok(_) | Err(abide_store::Error::Stopped)) {
-            account.note_reply_charged(usage);
+            account.note_reply_charged(&[ModelUsage::new(model, usage)]);
         }
         Ok(saved?)
     }

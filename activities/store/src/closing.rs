@@ -30,7 +30,7 @@ use crate::{
 macro_rules! close_with_output {
     ($output:literal) => {
         concat!(
-            "UPDATE runs SET state = $2, reason = $3, variables = NULL, pause = NULL, stuck = NULL,
+            "UPDATE runs SET state = $2, reason = $3, reason_code = $4, variables = NULL, pause = NULL, stuck = NULL,
                  notify = CASE WHEN reply_to IS NOT NULL OR EXISTS (
                      SELECT 1 FROM ancestors a WHERE a.ancestor_id = $1 AND (
                          EXISTS (SELECT 1 FROM deliveries d WHERE d.run_id = a.run_id)
@@ -250,6 +250,7 @@ impl Tx<'_> {
             .bind(Text(run.id()))
             .bind(Text(state))
             .bind(reason.as_ref().map(to_json))
+            .bind(reason.as_ref().map(|reason| Text(reason.code)))
             .execute(self.db())
             .await?;
         self.close_model_calls(run).await?;

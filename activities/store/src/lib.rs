@@ -4,9 +4,12 @@
 //! keep to what SQLite and PostgreSQL share; all that is either's own is in `sql` and `postgres_notify`. Where one says `org || ''`, that keeps
 //! the planner off the indexes by organisation, which would have it read every run.
 
+mod approval_posts;
 mod approvals;
+mod approvers;
 mod audit;
 mod blob_store;
+mod budgets;
 mod calls;
 mod catalogs;
 mod change_signals;
@@ -16,9 +19,12 @@ mod closing;
 mod commands;
 mod connects;
 mod content;
+mod content_holds;
+mod content_references;
 mod control;
 mod deliveries;
 mod dispatch_store;
+mod erasure;
 mod error;
 mod events;
 mod file_upload;
@@ -28,6 +34,7 @@ mod hand_over;
 mod harnesses;
 mod health;
 mod hosts;
+mod inbox;
 mod inspection;
 mod late_decisions;
 mod leases;
@@ -39,10 +46,12 @@ mod metrics;
 mod milestones;
 mod model_calls;
 mod notifications;
+mod older_runs;
 mod opening;
 mod operations;
 mod outbox;
 mod outbox_turns;
+mod ownership;
 mod packages;
 mod peers;
 mod plugins;
@@ -64,6 +73,8 @@ mod sandbox_blobs;
 mod sandboxes;
 mod schedules;
 mod seal;
+mod session_removal;
+mod sessions;
 mod sign_ins;
 mod signals;
 mod spending;
@@ -71,13 +82,18 @@ mod sql;
 mod step_inputs;
 mod steps;
 mod sweep;
+mod tags;
 mod tasks;
 mod throttling;
 mod tokens;
 mod transaction;
 mod transcript;
 mod triggers;
+mod unused_content;
+mod update_queue;
+mod usage;
 mod value_origins;
+mod votes;
 mod waiting;
 mod workspaces;
 
@@ -86,21 +102,27 @@ use std::{path::Path, sync::Arc};
 use abide_proto::id::Digest;
 pub use abide_proto::store_error::{StoreError as Error, StoreResult as Result};
 pub use abide_rules::deliveries::DeliveryWorkflowEnding;
-pub use change_signals::RunChanges;
+pub use approval_posts::{ApprovalPost, ApprovalToPost, PostOutcome};
+pub use change_signals::Changes;
 pub use channels::{Channel, InboundMessage, MAX_MESSAGE_AGE};
 pub use children::Parent;
 pub use connects::{ConnectRequest, Discovery};
+pub use content_holds::ContentHolder;
 pub use deliveries::{NextSend, PendingMessage};
+pub use erasure::{CustomerRecord, CustomerSession};
 pub use events::EVENTS_PER_PAGE;
 pub use fork::Fork;
+pub use inbox::{InboxPage, InboxQuery};
 pub use inspection::StoreCondition;
-pub use live::{RunUpdate, Watch};
+pub use live::Watch;
+pub use logins::{OwnLogin, PENDING_LOGIN_LIFETIME};
 pub use metrics::StoreGauges;
 pub use milestones::Writer;
 pub use model_calls::{ModelCall, ModelCallClaim};
 pub use notifications::{Notification, NotificationTarget, QueuedMessage};
 pub use opening::StoreLocation;
 pub use outbox::{OutboxMessage, OutboxRow};
+pub use ownership::{Findable, Ownership, Reach};
 pub use peers::{PeerAction, PeerActor, SessionInfo};
 pub use presence::Presence;
 pub use pushes::{Push, PushSource};
@@ -111,7 +133,9 @@ pub use resources::{Applied, Resource};
 pub use runs::{NewRun, RunFilter, RunLinks, StoredRunContext};
 pub use sandbox_blobs::BlobGrant;
 pub use seal::Keys;
+pub use sessions::{Session, SessionFilter};
 pub use sign_ins::{SIGN_IN_LIFETIME, SignIn, SignInSecret};
+pub use spending::{SpendingQuery, SpendingReport};
 pub use step_inputs::StepInputs;
 pub use steps::{NewCall, NewStep};
 pub use sweep::SweepOptions;
@@ -119,6 +143,8 @@ pub use tasks::{AttemptTask, FailedAttempt, SaveOutcome, TaskChange, TaskRow, Ta
 pub use tokens::NewToken;
 pub use transcript::TranscriptNews;
 pub use triggers::{DeliveryReceipt, Trigger};
+pub use update_queue::RunUpdate;
+pub use usage::today;
 pub use workspaces::FencedWorkspaceStore;
 
 #[derive(Clone)]
@@ -130,7 +156,12 @@ pub struct Store {
     /// The folder in which the workers of an SQLite store each lock a file.
     worker_locks: Arc<Path>,
     key: Arc<Keys>,
+    /// Where this worker serves the pages on which users log in to servers.
+    login_pages: Arc<std::sync::OnceLock<String>>,
     live: Arc<live::UpdateChannels>,
+    content_holder: Option<Arc<str>>,
+    /// An erasure has all digests in memory, so a process makes one at a time.
+    erasure: Arc<tokio::sync::Mutex<()>>,
     last_stall: Arc<health::LastStall>,
     /// A worker's lease skips the queue of writes, so a long queue is no stall for it.
     last_lease_stall: Arc<health::LastStall>,

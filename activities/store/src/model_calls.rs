@@ -12,7 +12,10 @@ use abide_proto::{
     id::{HostId, RunId, StepId, TaskId},
     run::Usage,
 };
-use abide_rules::lease::{LEASE_MS, LONGEST_SUSPENSION_MS};
+use abide_rules::{
+    lease::{LEASE_MS, LONGEST_SUSPENSION_MS},
+    spending::ModelUsage,
+};
 use sqlx::types::Text;
 
 use crate::{
@@ -70,16 +73,33 @@ sql::row! {
     }
 }
 
+sql::row! {
+    /// The estimate of a claim's prompt.
+    struct EstimateRow {
+        model: String,
+        input_tokens: i64,
+        cost_micros: Option<i64>,
+    }
+}
+
+impl From<EstimateRow> for ModelUsage {
+    fn from(row: EstimateRow) -> Self {
+        let cost_micros = row.cost_micros.map(|cost| cost as u64);
+        Self { model: row.model, usage: Usage { input_tokens: row.input_tokens as u64, cost_micros, ..Usage::default() } }
+    }
+}
+
 impl Store {
-    /// `prompt` is an estimate of what the request costs before any output. The claimant has to keep its lease renewed.
-    pub async fn claim_model_call(&self, call: ModelCall, claimant: HostId, prompt: Usage) -> Result<ModelCallClaim> {
+    /// `estimate` is what the request costs before any output. The claimant has to keep its lease renewed.
+    pub async fn claim_model_call(&self, call: ModelCall, claimant: HostId, estimate: &ModelUsage) -> Result<ModelCallClaim> {
+        let prompt = estimate.usage;
         let mut takeovers = 0;
         loop {
-            let insert = "INSERT INTO model_calls VALUES ($1, $2, $3, $4, (SELECT now FROM clock), $5, $6, FALSE) ON CONFLICT DO NOTHING";
+            let insert = "INSERT INTO model_calls VALUES ($1, $2, $3, $4, (SELECT now FROM clock), $5, $6, FALSE, $7) ON CONFLICT DO NOTHING";
             let insert =
                 sql::query(insert).bind(Text(call.run())).bind(call.key()).bind(takeovers).bind(Text(claimant));
             let insert = insert.bind(prompt.input_tokens as i64).bind(prompt.cost_micros.map(|cost| cost as i64));
-            if insert.execute_unsynced(&self.db.write).await?.rows_affected() == 1 {
+            if insert.bind(&estimate.model).execute_unsynced(&self.db.write).await?.rows_affected() == 1 {
                 return Ok(ModelCallClaim::Granted);
             }
             match self.latest_claim(call).await? {
@@ -149,18 +169,16 @@ impl Store {
     pub async fn refund_lost_model_call(&self, call: ModelCall, holder: HostId) -> Result<()> {
         const CHARGED: &str = " WHERE run_id = $1 AND call_key = $2 AND host_id = $3 AND is_lost AND input_tokens > 0";
         let charged = || {
-            let select = sql::query_as::<(i64, Option<i64>)>("SELECT input_tokens, cost_micros FROM model_calls");
+            let select = sql::query_as::<EstimateRow>("SELECT model, input_tokens, cost_micros FROM model_calls");
             select.push(CHARGED).bind(Text(call.run())).bind(call.key()).bind(Text(holder))
         };
         // Hardly any call is taken over, so most need no lock.
         if charged().fetch_all(&self.db.read).await?.is_empty() {
             return Ok(());
         }
-        let (mut tx, _) = self.begin_on(call.run()).await?;
-        for (input_tokens, cost_micros) in charged().fetch_all(tx.db()).await? {
-            let update = "UPDATE runs SET input_tokens = input_tokens - $2, cost_micros = cost_micros - $3
-                          WHERE id IN (SELECT ancestor_id FROM ancestors WHERE run_id = $1)";
-            sql::query(update).bind(Text(call.run())).bind(input_tokens).bind(cost_micros).execute(tx.db()).await?;
+        let (mut tx, run) = self.begin_on(call.run()).await?;
+        for estimate in charged().fetch_all(tx.db()).await? {
+            tx.refund_estimate(&run, &estimate.into()).await?;
         }
         let update = sql::query("UPDATE model_calls SET input_tokens = 0").push(CHARGED);
         update.bind(Text(call.run())).bind(call.key()).bind(Text(holder)).execute(tx.db()).await?;
@@ -190,12 +208,11 @@ impl Store {
         let (mut tx, run) = self.begin_on(call.run()).await?;
         let update = "UPDATE model_calls SET is_lost = TRUE
                       WHERE run_id = $1 AND call_key = $2 AND takeovers = $3 AND host_id = $4 AND NOT is_lost
-                      RETURNING input_tokens, cost_micros";
-        let update = sql::query_as::<(i64, Option<i64>)>(update).bind(Text(call.run())).bind(call.key());
+                      RETURNING model, input_tokens, cost_micros";
+        let update = sql::query_as::<EstimateRow>(update).bind(Text(call.run())).bind(call.key());
         let lost = update.bind(claim.takeovers).bind(claim.host_id).fetch_optional(tx.db()).await?;
-        if let Some((input_tokens, cost_micros)) = lost {
-            let cost_micros = cost_micros.map(|cost| cost as u64);
-            tx.add_usage(&run, Usage { input_tokens: input_tokens as u64, cost_micros, ..Usage::default() }).await?;
+        if let Some(estimate) = lost {
+            tx.add_usage(&run, &estimate.into()).await?;
         }
         tx.commit().await
     }
@@ -213,11 +230,10 @@ impl Tx<'_> {
     /// A worker that has just died still has its lease, so leases are not asked. A live worker takes its estimate back.
     pub async fn close_model_calls(&mut self, run: &LockedRun) -> Result<()> {
         let update = "UPDATE model_calls SET is_lost = TRUE WHERE run_id = $1 AND NOT is_lost AND claimed_at <> $2
-                      RETURNING input_tokens, cost_micros";
-        let update = sql::query_as::<(i64, Option<i64>)>(update).bind(Text(run.id())).bind(SETTLED);
-        for (input_tokens, cost_micros) in update.fetch_all(self.db()).await? {
-            let cost_micros = cost_micros.map(|cost| cost as u64);
-            self.add_usage(run, Usage { input_tokens: input_tokens as u64, cost_micros, ..Usage::default() }).await?;
+                      RETURNING model, input_tokens, cost_micros";
+        let update = sql::query_as::<EstimateRow>(update).bind(Text(run.id())).bind(SETTLED);
+        for estimate in update.fetch_all(self.db()).await? {
+            self.add_usage(run, &estimate.into()).await?;
         }
         // A lost claim stays, because its worker may yet report the real cost.
         let delete = sql::query("DELETE FROM model_calls WHERE run_id = $1 AND NOT is_lost");

@@ -44,12 +44,16 @@ impl Store {
             unpacked: place.home.join("plugins").into(),
             worker_locks: place.home.join("workers").into(),
             key: Arc::new(keys),
+            login_pages: Arc::default(),
             live,
+            content_holder: None,
+            erasure: Arc::default(),
             last_stall: Arc::default(),
             last_lease_stall: Arc::default(),
         };
         store.adopt_digest_key(place.database_url.is_some()).await?;
         store.replace_rounded_record_keys().await?;
+        store.tag_older_runs().await?;
         if place.blob_url.is_some() {
             store.require_own_blobs().await?;
         }

@@ -62,6 +62,9 @@ impl Store {
         if let Some(warning) = warning {
             tx.log(&run, warning, None).await?;
         }
+        if run.parent_id.is_none() {
+            tx.require_room_for_live_run(run.id()).await?;
+        }
         tx.commit().await
     }
 }
@@ -84,7 +87,8 @@ impl Tx<'_> {
         sql::query(
             "UPDATE runs SET life = life + 1, launched = TRUE, status = NULL, max_cost_micros = $6, max_tokens = $7,
                  unattended = $8, approval_timeout_ms = $9,
-                 stopping = FALSE, ended_at = NULL, reason = NULL, budget_warned = FALSE,
+                 stopping = FALSE, ended_at = NULL, reason = NULL, reason_code = NULL,
+                 budget_warned = FALSE, shared_budget_warned = FALSE,
                  host_id = NULL, host_epoch = host_epoch + 1, pin = $2, variables = $3, notify = $4,
                  after_step = (SELECT COALESCE(MAX(ordinal), 0) FROM steps WHERE run_id = $1 AND sequel <> $5)
              WHERE id = $1",

@@ -7,9 +7,9 @@ use abide_proto::{
     run::Usage,
     run_limits::{Budget, LOOP_WINDOW},
 };
-use abide_rules::prompt_cache::LastRequest;
+use abide_rules::{prompt_cache::LastRequest, shared_budgets::SharedBudgets};
 use abide_workspace_storage::Command;
-use futures::future::try_join3;
+use futures::future::try_join4;
 use sqlx::types::Text;
 
 use crate::{Result, Store, error::unknown_run, from_json, sql};
@@ -19,6 +19,7 @@ pub struct StepInputs {
     /// The budgets of the run and its ancestors, each with what has been spent under it.
     pub budgets: Vec<(Budget, Usage)>,
     pub budget_warned: bool,
+    pub shared_budgets: SharedBudgets,
     /// Whether the model has answered in this incarnation.
     pub has_answered: bool,
     /// How many answers of this incarnation did not fit the output schema.
@@ -62,7 +63,8 @@ impl Store {
     pub async fn step_inputs(&self, step: StepId, corrections: u32) -> Result<StepInputs> {
         let select = "SELECT r.org, r.session_id, r.budget_warned, r.after_step, r.last_request, s.context_tokens, s.context_messages,
                           (SELECT count(*) FROM steps WHERE run_id = r.id AND ordinal > r.after_step AND ordinal >= $2 - $3 AND misfit) AS misfits,
-                          EXISTS (SELECT 1 FROM operations WHERE lineage = s.lineage AND state = 'unknown') AS has_unknown_outcomes,
+                          EXISTS (SELECT 1 FROM operations WHERE lineage = s.lineage AND state = 'unknown'
+                                  UNION ALL SELECT 1 FROM erased_writes WHERE lineage = s.lineage) AS has_unknown_outcomes,
                           (SELECT prefix FROM request_prefixes WHERE session_id = s.id ORDER BY position DESC LIMIT 1) AS request_prefix,
                           EXISTS (SELECT 1 FROM commands WHERE run_id = r.id AND notice) AS has_notices,
                           EXISTS (SELECT 1 FROM steers WHERE run_id = r.id) AS has_steers,
@@ -76,11 +78,17 @@ impl Store {
                       ORDER BY step, ordinal";
         let select_calls = sql::query_as::<(i64, String)>(select).bind(run).bind(ordinal - 1 - LOOP_WINDOW as i64);
         let db = &self.db.read;
-        let reading = try_join3(select_row.fetch_optional(db), select_calls.fetch_all(db), self.budgets(step.run));
-        let (row, calls, budgets) = self.read_together(reading).await?;
+        let reading = try_join4(
+            select_row.fetch_optional(db),
+            select_calls.fetch_all(db),
+            self.budgets(step.run),
+            self.shared_budgets(step.run),
+        );
+        let (row, calls, budgets, shared_budgets) = self.read_together(reading).await?;
         let row = row.ok_or_else(|| unknown_run(step.run))?;
         Ok(StepInputs {
             budgets,
+            shared_budgets,
             budget_warned: row.budget_warned,
             has_answered: ordinal > row.after_step + 1,
             schema_violations: row.misfits as u32,

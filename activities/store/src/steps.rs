@@ -5,7 +5,7 @@ use abide_peers::ReceivedMessage;
 use abide_proto::{
     event::{CallName, EventKind},
     failure::Failure,
-    id::{ApprovalId, Digest, HostId, RunId, StepId},
+    id::{ApprovalId, Digest, HostId, StepId},
     message::{Part, Role},
     run::Usage,
 };
@@ -14,6 +14,7 @@ use abide_rules::{
     lifecycle::reply::{ReplyFacts, next_step, tool_name_for_history},
     prompt_cache::LastRequest,
     request_prefix::RequestPrefix,
+    spending::ModelUsage,
 };
 use serde_json::Value;
 use sqlx::types::Text;
@@ -106,13 +107,6 @@ impl Store {
         summary_of(select_summary(step).fetch_all(&self.db.read).await?)
     }
 
-    /// Counts tokens that brought no reply.
-    pub async fn add_usage(&self, run: RunId, usage: Usage) -> Result<()> {
-        let (mut tx, run) = self.begin_on(run).await?;
-        tx.add_usage(&run, usage).await?;
-        tx.commit().await
-    }
-
     /// Stores a reply with its calls and their approvals. If the step has a reply already, that one is kept and returned.
     ///
     /// The usage is counted then too, and also if this fails with `Stopped`.
@@ -147,7 +141,7 @@ impl Store {
             Ok((select_summary(step.id).queue(tx)?, select_steers.bind(run_id).queue(tx)?))
         });
         let (mut tx, run, (known, steers)) = beginning.await?;
-        tx.add_usage_of(&run, step.usage, step.request.as_ref()).await?;
+        tx.add_usage_of(&run, &ModelUsage::new(&step.model, step.usage), step.request.as_ref()).await?;
         if let Some(holder) = holder {
             tx.settle_model_call(ModelCall::Step(step.id), holder).await?;
         }
@@ -272,30 +266,6 @@ impl Store {
 }
 
 impl Tx<'_> {
-    /// Adds the usage to the run and to all of its ancestors.
-    pub async fn add_usage(&mut self, run: &LockedRun, usage: Usage) -> Result<()> {
-        self.add_usage_of(run, usage, None).await
-    }
-
-    /// Also stores the request as the run's last, in the same statement.
-    async fn add_usage_of(&mut self, run: &LockedRun, usage: Usage, request: Option<&LastRequest>) -> Result<()> {
-        sql::query(
-            "UPDATE runs SET input_tokens = input_tokens + $2, output_tokens = output_tokens + $3, cost_micros = cost_micros + $4,
-                 cached_tokens = cached_tokens + $5, cache_write_tokens = cache_write_tokens + $6,
-                 last_request = CASE WHEN id = $1 THEN COALESCE($7, last_request) ELSE last_request END
-             WHERE id IN (SELECT ancestor_id FROM ancestors WHERE run_id = $1)",
-        )
-        .bind(Text(run.id()))
-        .bind(usage.input_tokens as i64)
-        .bind(usage.output_tokens as i64)
-        .bind(usage.cost_micros.map(|cost| cost as i64))
-        .bind(usage.cached_tokens as i64)
-        .bind(usage.cache_write_tokens as i64)
-        .bind(request.map(to_json))
-        .defer(self.db())
-        .await
-    }
-
     /// Adds a notice from abide to the transcript and to the log.
     pub async fn append_notice(&mut self, run: &LockedRun, notice: Option<String>) -> Result<()> {
         let Some(text) = notice else { return Ok(()) };

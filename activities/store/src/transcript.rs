@@ -4,8 +4,8 @@ use abide_proto::{
     event::EventKind,
     id::{Digest, RunId, SessionId},
     message::{Message, Part, Role, text_of},
-    run::Usage,
 };
+use abide_rules::spending::ModelUsage;
 use futures::future::try_join_all;
 use sqlx::types::Text;
 
@@ -41,7 +41,7 @@ impl Store {
         Ok(Some((position as usize, text_of(&self.content::<Vec<Part>>(&summary).await?))))
     }
 
-    pub async fn compact(&self, run: RunId, messages: usize, summary: String, usage: Usage) -> Result<()> {
+    pub async fn compact(&self, run: RunId, messages: usize, summary: String, spent: &ModelUsage) -> Result<()> {
         let packed = self.pack(&[Part::Text(summary)]).await?;
         let (mut tx, run) = self.begin_on(run).await?;
         run.require_not_stopping()?;
@@ -51,7 +51,8 @@ impl Store {
             sql::query("INSERT INTO compactions VALUES ($1, $2, $3) ON CONFLICT (session_id, position) DO NOTHING");
         insert.bind(session).bind(messages as i64).bind(Text(&summary)).execute(tx.db()).await?;
         sql::query("UPDATE sessions SET context_tokens = 0 WHERE id = $1").bind(session).execute(tx.db()).await?;
-        tx.add_usage(&run, usage).await?;
+        tx.add_usage(&run, spent).await?;
+        let usage = spent.usage;
         tx.log(&run, EventKind::Compacted { messages: messages as u32, usage }, Some(&summary)).await?;
         tx.commit().await
     }

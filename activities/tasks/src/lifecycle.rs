@@ -3,7 +3,7 @@
 
 use abide_contract::{LaneMode, Lanes, LanesOutcome, TaskProgress, UnixMillis};
 use abide_dsl::{
-    Action, Filter, FlowDirective, Node,
+    Action, Callee, Filter, FlowDirective, Node,
     problem::{Problem, ProblemType},
 };
 use abide_proto::{
@@ -97,8 +97,9 @@ impl Task<'_> {
         let store = &self.services.store;
         let run = self.step.run;
         let node = self.node;
-        // A batch spends nothing, and begins only if the budgets hold.
+        // A batch spends nothing, and begins only if the budgets hold. A model's task checks them before each request.
         if self.batch.is_none()
+            && !matches!(node.action, Action::Call { callee: Callee::Llm, .. })
             && let Some(spent) = run_limits::spent_budget(&store.budgets(run).await?, run_limits::NO_USAGE)
         {
             return Err(Interruption::Failed(spent).into());

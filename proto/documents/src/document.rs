@@ -14,6 +14,7 @@ use crate::{
     mcp_server::McpServerSpec,
     metadata::Metadata,
     model_use::ModelUse,
+    organization::OrganizationSpec,
     reference::Reference,
     schedule::ScheduleSpec,
     skill::SkillSpec,
@@ -64,6 +65,7 @@ pub enum Spec {
     AgentChannel(Box<ChannelSpec>),
     Trigger(Box<TriggerSpec>),
     Toolset(Box<ToolsetSpec>),
+    Organization(OrganizationSpec),
 }
 
 impl Document {
@@ -88,6 +90,7 @@ impl Document {
             Spec::Datastore(_) => Kind::Datastore,
             Spec::AgentChannel(_) => Kind::AgentChannel,
             Spec::Trigger(_) => Kind::Trigger,
+            Spec::Organization(_) => Kind::Organization,
         }
     }
 
@@ -115,6 +118,7 @@ impl Document {
             Spec::Skill(_) | Spec::Schedule(_) | Spec::Datastore(_) | Spec::AgentChannel(_) | Spec::Trigger(_) => {
                 Vec::new()
             }
+            Spec::Organization(_) => Vec::new(),
             Spec::Environment(environment) => {
                 let secrets = environment.data.iter_mut().filter(|(_, entry)| entry.is_secret);
                 secrets.map(|(key, entry)| (key, &mut entry.value)).collect()
@@ -176,6 +180,13 @@ impl Spec {
             }
             Self::Schedule(schedule) => {
                 found.push((schedule.target_kinds(), schedule.target.clone(), "/target/slug".into()))
+            }
+            Self::Organization(organization) => {
+                for (index, budget) in organization.budgets.iter().enumerate() {
+                    let Some(agent) = &budget.agent else { continue };
+                    let at = format!("/budgets/{index}/agent");
+                    found.push((vec![Kind::Agent, Kind::Workflow], Reference::to(agent.clone()), at));
+                }
             }
             Self::Trigger(trigger) => found.extend(trigger.references()),
             Self::AgentChannel(channel) => {

@@ -29,6 +29,7 @@ pub enum Kind {
     AgentChannel,
     Trigger,
     Toolset,
+    Organization,
 }
 
 impl std::str::FromStr for Kind {
@@ -47,6 +48,7 @@ impl std::str::FromStr for Kind {
             "datastore" => Ok(Self::Datastore),
             "agentchannel" | "channel" => Ok(Self::AgentChannel),
             "trigger" => Ok(Self::Trigger),
+            "organization" | "organisation" | "org" => Ok(Self::Organization),
             "plugin" => Err("a plugin is no document; use `abide plugin`".into()),
             _ => {
                 let hint = did_you_mean(text, Self::VARIANTS.iter().copied());

@@ -8,7 +8,7 @@ use strum::VariantArray;
 
 use crate::{
     agent::AgentSpec, channel::ChannelSpec, datastore::DatastoreSpec, environment::EnvironmentSpec, kind::Kind,
-    mcp_server::McpServerSpec, metadata::Metadata, schedule::ScheduleSpec, skill::SkillSpec, toolset::ToolsetSpec,
+    mcp_server::McpServerSpec, metadata::Metadata, organization::OrganizationSpec, schedule::ScheduleSpec, skill::SkillSpec, toolset::ToolsetSpec,
     trigger::TriggerSpec, workflow::WorkflowSpec,
 };
 
@@ -54,6 +54,7 @@ pub(super) fn of_kind(kind: Kind) -> Value {
         Kind::Schedule => of::<Envelope<ScheduleSpec>>(),
         Kind::Datastore => of::<Envelope<DatastoreSpec>>(),
         Kind::Trigger => of::<Envelope<TriggerSpec>>(),
+        Kind::Organization => of::<Envelope<OrganizationSpec>>(),
         Kind::AgentChannel => of::<Envelope<ChannelSpec>>(),
     };
     schema["title"] = kind.to_string().into();

@@ -86,6 +86,12 @@ async fn format_1_opens_whole_and_its_runs_finish() {
         assert_eq!(shown["state"], "completed", "{name}: {shown:#}");
     }
 
+    // The report has what the released build has spent, and what its runs have spent since.
+    let runs = stack.json(0, &["runs", "--limit", "1000"]).await;
+    let spent: u64 = runs.as_array().unwrap().iter().map(|run| run["usage"]["input_tokens"].as_u64().unwrap()).sum();
+    assert!(spent > 0);
+    assert_eq!(stack.json(0, &["cost", "--since", "2020-01"]).await["total"]["input_tokens"], spent);
+
     let mut charges = stand_ins.tools.charges();
     charges.sort();
     assert_eq!((charges, stand_ins.tools.received("lookup").len()), (vec![3, 4, 5], 1));

@@ -9,6 +9,7 @@ use abide_proto::{
     message::{Part, ToolCall, text_of},
 };
 use abide_rules::run_limits::Notices;
+use abide_rules::spending::ModelUsage;
 use abide_runtime::{
     Result,
     hosting::running_harness::{AnsweredCall, RunningHarness},
@@ -277,8 +278,9 @@ impl StepRunner<'_> {
     /// next harness.
     pub(super) async fn abandon(&mut self) -> Result<()> {
         self.close_interrupted_calls().await?;
-        let usage = self.step_context.model.usage(self.reply.tokens);
-        self.step_context.services.store.add_usage(self.id().run, usage).await?;
+        let model = self.step_context.model;
+        let spent = ModelUsage::new(model, model.usage(self.reply.tokens));
+        self.step_context.services.store.add_usage(self.id().run, &spent).await?;
         self.snapshot().await
     }
 }

@@ -86,7 +86,7 @@ pub async fn choose(services: &Services, context: &RunContext, name: Option<&str
 
 pub async fn check_price(services: &Services, context: &RunContext, model: &Model) -> Result<()> {
     if model.usage(Default::default()).cost_micros.is_none()
-        && services.store.budgets(context.run).await?.iter().any(|(budget, _)| budget.cost_micros.is_some())
+        && Box::pin(limits_cost(services, context)).await?
     {
         let fix = if model.is_harness() {
             "limit it with `max_tool_rounds`"
@@ -100,6 +100,11 @@ pub async fn check_price(services: &Services, context: &RunContext, model: &Mode
             .into());
     }
     Ok(())
+}
+
+async fn limits_cost(services: &Services, context: &RunContext) -> Result<bool> {
+    let (own, shared) = services.store.all_budgets(context.run).await?;
+    Ok(own.iter().any(|(budget, _)| budget.cost_micros.is_some()) || shared.limits_cost())
 }
 
 /// Sends the request when its turn comes. A refusal is an error. `spent` is set to what the request has cost, even if it fails.

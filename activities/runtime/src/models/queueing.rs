@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use abide_llm::{Endpoint, Error, Model, Permit, QueueStatus, Reply, Request, TokenCounts};
 use abide_proto::{event::EventKind, failure::Code, id::RunId};
+use abide_rules::run_limits::NO_USAGE;
 use tokio::time::timeout;
 
 use crate::{
@@ -94,6 +95,7 @@ impl LimitedCall<'_> {
         let model = &self.model.served_at(self.endpoint);
         let mut tries = 1;
         loop {
+            Box::pin(self.require_budget()).await?;
             let mut permit = self.enqueue();
             if !permit.is_granted()
                 && let Err(error) = Box::pin(self.wait_for_turn(&mut permit, None)).await?
@@ -114,6 +116,13 @@ impl LimitedCall<'_> {
             }
             tries += 1;
         }
+    }
+
+    async fn require_budget(self) -> Result<()> {
+        if let Some(run) = self.run {
+            self.services.store.shared_budgets(run).await?.require_room(NO_USAGE)?;
+        }
+        Ok(())
     }
 
     fn enqueue(self) -> Permit {
@@ -156,6 +165,8 @@ impl LimitedCall<'_> {
             next_check = if has_fallback { LONGEST_WAIT_WITH_FALLBACK - REPORT_AFTER } else { LONGEST_STANDSTILL };
             status = permit.status();
         }
+        // Other runs may have used up a budget meanwhile, and a long queue would otherwise all be sent.
+        self.require_budget().await?;
         if is_reported && let (Some(account), Some(run)) = (account, self.run) {
             // The step has checked for a pause before it began to wait.
             if self.services.store.paused(run).await?.is_some() {

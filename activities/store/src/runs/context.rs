@@ -14,6 +14,8 @@ use crate::{Error, Result, Store, error::unknown_run, from_json, sql};
 pub struct StoredRunContext {
     pub org: String,
     pub caller: Caller,
+    /// The user whose own logins it uses.
+    pub login_user: Option<String>,
     pub context: Option<String>,
     pub session: SessionId,
     /// The run whose workspace it works in. That is the run itself, unless it is a sub-agent.
@@ -25,7 +27,7 @@ pub struct StoredRunContext {
 
 impl Store {
     pub async fn run_context(&self, run: RunId) -> Result<StoredRunContext> {
-        let select = "SELECT r.org, s.id, s.creator, s.metadata, s.context, r.pin, r.variables, r.family_id, f.session_id
+        let select = "SELECT r.org, s.id, s.creator, s.metadata, s.context, r.pin, r.variables, r.family_id, f.session_id, r.login_user
                       FROM runs r JOIN sessions s ON s.id = r.session_id JOIN runs f ON f.id = r.family_id WHERE r.id = $1";
         type Row = (
             String,
@@ -37,15 +39,17 @@ impl Store {
             Option<Vec<u8>>,
             Text<RunId>,
             Text<SessionId>,
+            Option<String>,
         );
         let row: Option<Row> = sql::query_as(select).bind(Text(run)).fetch_optional(&self.db.read).await?;
-        let (org, session, creator, metadata, context, run_spec, variables, Text(family), Text(family_session)) =
+        let (org, session, creator, metadata, context, run_spec, variables, Text(family), Text(family_session), login_user) =
             row.ok_or_else(|| unknown_run(run))?;
         let caller = Caller::of_session(session.0, &from_json(metadata)?, &creator);
         let variables = self.key.open(&run.to_string(), &variables.ok_or(Error::Stopped)?)?;
         Ok(StoredRunContext {
             org,
             caller,
+            login_user,
             family,
             family_session,
             context: self.content(&context).await?,

@@ -7,6 +7,7 @@ use abide_proto::{
     message::Part,
     placeholders::Values,
     run::RunKind,
+    run_limits::SpendingCap,
 };
 use abide_rules::{lifecycle::admission, plan::RunSpec, workspaces::folders_to_claim};
 use sqlx::types::Text;
@@ -40,10 +41,16 @@ pub struct RunLinks {
     pub request: Option<(String, Digest)>,
     pub session_metadata: Values,
     pub session_name: Option<String>,
+    /// The budget of the end user's token that starts it.
+    pub end_user_budget: Option<SpendingCap>,
     /// A summary of an earlier session, which a new session begins with.
     pub context: Option<String>,
     pub fork: Option<Fork>,
     pub parent: Option<Parent>,
+    /// The user whose own logins it uses. A child has its parent's.
+    pub login_user: Option<String>,
+    /// The run that starts it and does not wait for it. It is no child, but has that run's metadata, budgets, requesters and user's logins.
+    pub detached_from: Option<RunId>,
     /// The id of the resource whose schedule has started it.
     pub schedule: Option<String>,
     /// The id of the `abide.Run` that waits for it.
@@ -82,7 +89,7 @@ struct AssignedColumns<'a> {
 impl Store {
     /// Returns the run that this request has created before, if any.
     pub async fn run_of_request(&self, org: &str, request: &(String, Digest)) -> Result<Option<RunId>> {
-        run_of_request((&self.db.read).into(), org, request).await
+        run_of_request(self, (&self.db.read).into(), org, request).await
     }
 
     /// Adds a run to its session's queue. A repeated request, child, channel message or delivery returns the earlier run instead.
@@ -100,7 +107,7 @@ impl Store {
 
         let mut tx = self.begin(lock_scope(&new, &links)).await?;
         if let Some(request) = &links.request
-            && let Some(earlier) = run_of_request(tx.db(), &new.org, request).await?
+            && let Some(earlier) = run_of_request(self, tx.db(), &new.org, request).await?
         {
             return Ok(earlier);
         }
@@ -122,6 +129,9 @@ impl Store {
             return Ok(earlier);
         }
 
+        for attachment in &new.run_spec.inputs.attachments {
+            tx.keep_attachment(&attachment.sha256).await?;
+        }
         let context = tx.put(&context).await?;
         let position = tx.join_session(session, &new, &links, &context).await?;
         let message = tx.put(&message).await?;
@@ -129,6 +139,14 @@ impl Store {
         tx.insert_run(&new, &links, AssignedColumns { id, session, position, message: &message, run_spec: &run_spec })
             .await?;
         tx.add_to_tree(id, session, &new.run_spec.agent.slug, links.parent.as_ref()).await?;
+        let starter = links.parent.as_ref().map(|parent| parent.run).or(links.detached_from);
+        tx.set_login_user(id, links.login_user.as_deref(), starter).await?;
+        for name in links.arrival.iter().flat_map(|arrival| &arrival.staff_names) {
+            tx.add_requester(id, name).await?;
+        }
+        if let Some(starter) = links.detached_from {
+            tx.inherit_requesters(id, starter).await?;
+        }
         if let Some(Parent { run, task: Some((task, _)), .. }) = &links.parent {
             let update = sql::query("UPDATE tasks SET child_id = $3 WHERE run_id = $1 AND id = $2");
             update.bind(Text(run)).bind(Text(task)).bind(Text(id)).execute(tx.db()).await?;
@@ -165,6 +183,16 @@ impl Store {
             };
             tx.log(&run, EventKind::Warning { message: message.into() }, None).await?;
         }
+        match links.detached_from {
+            Some(starter) => tx.tag_detached_run(id, starter).await?,
+            None => tx.tag_new_run(id).await?,
+        }
+        if let Some(cap) = links.end_user_budget {
+            tx.save_end_user_budget(id, cap).await?;
+        }
+        if links.parent.is_none() {
+            tx.require_room_for_live_run(id).await?;
+        }
         tx.commit().await?;
         Ok(id)
     }
@@ -183,11 +211,17 @@ fn lock_scope<'a>(new: &'a NewRun, links: &'a RunLinks) -> LockScope<'a> {
     LockScope::Start { org: &new.org, request_id: links.request.as_ref().map(|(id, _)| id.as_str()) }
 }
 
-async fn run_of_request(db: sql::QueryTarget<'_>, org: &str, request: &(String, Digest)) -> Result<Option<RunId>> {
+async fn run_of_request(store: &Store, db: sql::QueryTarget<'_>, org: &str, request: &(String, Digest)) -> Result<Option<RunId>> {
     let (request_id, input) = request;
-    let select = sql::query_as("SELECT id, request_digest FROM runs WHERE org = $1 AND request_id = $2");
-    let found: Option<(Text<RunId>, Text<Digest>)> = select.bind(org).bind(request_id).fetch_optional(db).await?;
-    let Some((Text(run), Text(earlier_input))) = found else { return Ok(None) };
+    let select = sql::query_as::<(Option<Text<RunId>>, Option<Text<Digest>>)>(
+        "SELECT id, request_digest FROM runs WHERE org = $1 AND request_id = $2
+         UNION ALL SELECT NULL, NULL FROM erased_requests WHERE request_key = $3",
+    );
+    let select = select.bind(org).bind(request_id).bind(Text(store.erased_key(org, request_id)));
+    let Some(found) = select.fetch_optional(db).await? else { return Ok(None) };
+    let (Some(Text(run)), Some(Text(earlier_input))) = found else {
+        return Err(Error::Refused("this request id has started a run that was erased since, so it starts no other".into()));
+    };
     admission::require_same_input(request_id, input, run, &earlier_input).map_err(Error::Refused)?;
     Ok(Some(run))
 }
@@ -240,8 +274,8 @@ impl Tx<'_> {
         sql::query(
             "INSERT INTO runs (id, org, agent, session_id, turn, request_id, request_digest, state, message, pin, variables,
                                created_by, unattended, approval_timeout_ms, notify, kind, schedule_id, max_cost_micros, max_tokens,
-                               called_by, traceparent, reply_to, root_id, family_id, path, created_at)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, 'pending', $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $1, $1, $3, (SELECT now FROM clock))",
+                               called_by, traceparent, reply_to, root_id, family_id, path, is_tagged, created_at)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, 'pending', $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $1, $1, $3, TRUE, (SELECT now FROM clock))",
         )
         .bind(Text(id))
         .bind(&new.org)

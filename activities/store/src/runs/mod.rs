@@ -2,10 +2,11 @@
 
 mod context;
 mod create;
+mod list;
 mod plan;
 mod queue;
 mod read;
 
 pub use context::StoredRunContext;
 pub use create::{NewRun, RunLinks};
-pub use read::RunFilter;
+pub use list::RunFilter;

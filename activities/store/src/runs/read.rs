@@ -1,4 +1,4 @@
-//! Finds and lists runs, as people are shown them.
+//! Finds and reads runs, as people are shown them.
 
 use abide_proto::{
     id::{Digest, RunId, SessionId},
@@ -9,15 +9,6 @@ use abide_rules::{lifecycle::state::shown_state, prompt_cache::LastRequest};
 use sqlx::types::Text;
 
 use crate::{Result, Store, error::unknown_run, from_json, only, prefix_range, sql, timestamp};
-
-pub struct RunFilter {
-    pub state: Option<RunState>,
-    pub session: Option<SessionId>,
-    pub children: bool,
-    /// If this is set, only runs that are older than that one are listed.
-    pub before: Option<RunId>,
-    pub limit: u32,
-}
 
 sql::row! {
     struct Row {
@@ -97,31 +88,8 @@ impl Store {
             reviews: self.open_reviews(run).await?,
             questions: self.open_questions(run).await?,
             operations: self.awaited_operations(run).await?,
+            for_staff: false,
         })
-    }
-
-    /// Lists runs, the newest first.
-    pub async fn runs(&self, org: &str, filter: RunFilter) -> Result<Vec<Run>> {
-        let mut select = sql::query_scalar::<Text<RunId>>("SELECT id FROM runs WHERE org = $1").bind(org);
-        if let Some(state) = filter.state {
-            select = select.push_bind(" AND state = ", Text(state));
-        }
-        if let Some(run) = filter.before {
-            select =
-                select.push_bind(" AND (created_at, id) < (SELECT created_at, id FROM runs WHERE id = ", Text(run));
-            select = select.push(")");
-        }
-        select = match filter.session {
-            Some(session) => select.push_bind(" AND session_id = ", Text(session)),
-            None if filter.children => select,
-            None => select.push(" AND parent_id IS NULL"),
-        };
-        select = select.push_bind(" ORDER BY created_at DESC, id DESC LIMIT ", i64::from(filter.limit));
-        let mut runs = Vec::new();
-        for Text(id) in select.fetch_all(&self.db.read).await? {
-            runs.push(self.run(id).await?);
-        }
-        Ok(runs)
     }
 
     pub async fn find_run(&self, org: &str, prefix: &str) -> Result<RunId> {

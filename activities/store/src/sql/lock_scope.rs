@@ -11,6 +11,11 @@ use super::{Statement, query};
 const STORE_LOCK: i64 = 418_463_114_341;
 const SHARED: &str = "SELECT pg_advisory_xact_lock_shared(CAST($1 AS INTEGER), CAST($2 AS INTEGER))";
 const EXCLUSIVE: &str = "SELECT pg_advisory_xact_lock(CAST($1 AS INTEGER), CAST($2 AS INTEGER))";
+/// Locks the lowest slot of the tag `t` that no other transaction has. It never waits, so it is outside the hierarchy.
+///
+/// Its classes begin above those of [`LockClass`]. Tags share 128 keys, since the server has room for only so many locks.
+pub(super) const FREE_SLOT_OF_TAG: &str = "(SELECT slot FROM (SELECT generate_series(0, 99999) AS slot) slots
+     WHERE pg_try_advisory_xact_lock(1000 + slot, CAST(t.id % 128 AS INTEGER)) LIMIT 1)";
 
 #[derive(Clone, Copy)]
 pub(crate) enum LockScope<'a> {

@@ -45,6 +45,13 @@ const MIGRATIONS: &[(&str, &str)] = &[
     ("keyed writes", include_str!("../../migrations/0016_keyed_writes.sql")),
     ("handed over calls", include_str!("../../migrations/0017_handed_over_calls.sql")),
     ("folder waits", include_str!("../../migrations/0018_folder_waits.sql")),
+    ("end users", include_str!("../../migrations/0019_end_users.sql")),
+    ("own logins", include_str!("../../migrations/0020_own_logins.sql")),
+    ("erasure", include_str!("../../migrations/0021_erasure.sql")),
+    ("sessions by owner", include_str!("../../migrations/0022_sessions_by_owner.sql")),
+    ("approvers", include_str!("../../migrations/0023_approvers.sql")),
+    ("customers", include_str!("../../migrations/0024_customers.sql")),
+    ("inbox", include_str!("../../migrations/0025_inbox.sql")),
 ];
 
 #[derive(Debug, thiserror::Error)]
@@ -159,6 +166,24 @@ impl Pools {
         }
     }
 
+    /// Returns once the transactions that were writing at this time have ended. On SQLite they had ended before any later write.
+    pub async fn await_transactions_before(&self, time: i64) -> Result<()> {
+        while let Pool::Postgres(_) = self.read
+            && query(postgres::OLDER_WRITER).bind(time).fetch_optional(&self.read).await?.is_some()
+        {
+            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+        }
+        Ok(())
+    }
+
+    /// Takes deleted rows out of SQLite's files. PostgreSQL's files are its server's business.
+    pub async fn scrub_files(&self) -> Result<()> {
+        match &self.write {
+            Pool::SqliteReader(database) | Pool::SqliteWriter(database) => database.scrub().await.map_err(database_error),
+            Pool::Postgres(_) => Ok(()),
+        }
+    }
+
     /// Lists every text column, as the table's name and the column's.
     pub async fn text_columns(&self) -> Result<Vec<(String, String)>> {
         let select = if let Pool::Postgres(_) = self.read { postgres::TEXT_COLUMNS } else { sqlite::TEXT_COLUMNS };
@@ -190,6 +215,11 @@ impl Transaction {
     /// Returns the suffix of a `SELECT` whose rows no other transaction may change until this one is over.
     pub fn for_update(&self) -> &'static str {
         if let Self::Postgres(_) = self { postgres::FOR_UPDATE } else { "" }
+    }
+
+    /// Returns an expression for a slot of the totals of the tag `t`, to whose rows no other transaction is adding.
+    pub fn free_slot_of_tag(&self) -> &'static str {
+        if let Self::Postgres(_) = self { lock_scope::FREE_SLOT_OF_TAG } else { "0" }
     }
 
     pub fn via(&mut self) -> QueryTarget<'_> {

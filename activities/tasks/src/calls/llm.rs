@@ -10,9 +10,13 @@ use abide_proto::{
     id::StepId,
     message::{Message, Role, text_of},
     model_settings::ModelSettings,
-    run::Usage,
 };
-use abide_rules::tasks::TaskState;
+use abide_rules::{
+    run_limits::{NO_USAGE, spent_budget},
+    shared_budgets::SharedBudgets,
+    spending::{ModelUsage, total_usage},
+    tasks::TaskState,
+};
 use abide_runtime::{
     Interruption,
     model_call_account::{ModelCallAccount, wait_for_store},
@@ -65,19 +69,22 @@ impl Task<'_> {
         account: &ModelCallAccount<'_>,
     ) -> TaskResult<Value> {
         let asking = async { Ok(self.ask_model(expression, with, account).await) };
-        let (result, usage) = tokio::select! {
+        let (result, spent, budgets) = tokio::select! {
             asked = unless_stopped(&self.services.store, self.step.run, asking) => asked??,
             () = self.until_abandoned() => return Err(self.timeout()),
         };
         let stored = if result["parse_error"].is_null() { Some(self.store_value(result.clone())?) } else { None };
         self.checkpoint.memo = json!({"result": stored});
-        self.checkpoint.usage = Some(usage);
+        self.checkpoint.usage = Some(total_usage(&spent));
         if stored.is_some() {
-            self.change.usage = Some(usage);
+            self.change.usage.clone_from(&spent);
             self.change.claim_holder = account.claim_holder();
             Box::pin(self.save_reply(account)).await?;
-            account.note_reply_charged(usage);
+            account.note_reply_charged(&spent);
         }
+        // A warning that cannot be logged is no reason to ask the model again, and the next call brings it.
+        let warning = self.services.store.warn_of_shared_budgets(self.step.run, &budgets, total_usage(&spent));
+        let _ = Box::pin(warning).await;
         Ok(result)
     }
 
@@ -108,12 +115,13 @@ impl Task<'_> {
         outcome
     }
 
+    /// Returns the task's result, what its requests have used, and the shared budgets without that.
     async fn ask_model(
         &self,
         expression: &Expr,
         with: &Value,
         account: &ModelCallAccount<'_>,
-    ) -> TaskResult<(Value, Usage)> {
+    ) -> TaskResult<(Value, Vec<ModelUsage>, SharedBudgets)> {
         let services = self.services;
         let context = self.context;
         let mut chain = self.model_chain(expression, with).await?;
@@ -126,8 +134,13 @@ impl Task<'_> {
         // The text is in the task's arguments, in the message, in its JSON and in the request's body.
         let _surcharge = services.capacity.surcharge(&context.org, 4 * (system.len() + prompt.len()));
         let mut messages = vec![CachedMessage::user(prompt)];
-        let mut usage = Usage { cost_micros: Some(0), ..Usage::default() };
+        let mut requests = Vec::new();
         loop {
+            let (own_budgets, shared_budgets) = Box::pin(services.store.all_budgets(context.run)).await?;
+            if let Some(failure) = spent_budget(&own_budgets, NO_USAGE) {
+                return Err(Interruption::Failed(failure).into());
+            }
+            shared_budgets.require_room(total_usage(&requests)).map_err(Interruption::Failed)?;
             let candidate = chain.current();
             let model = &candidate.model;
             let request = Request {
@@ -151,14 +164,14 @@ impl Task<'_> {
                 Ok(reply) => reply,
                 Err(error) => {
                     if spent != TokenCounts::default() {
-                        usage = usage + model.usage(spent);
+                        requests.push(ModelUsage::new(model, model.usage(spent)));
                     }
                     let Some(error) = chain.fall_back(services, context, error.masked(&mask)).await? else { continue };
                     return Err(self.handle_model_error(&chain, error).await?);
                 }
             };
             chain.note_answer(services, context).await;
-            usage = usage + model.usage(reply.tokens);
+            requests.push(ModelUsage::new(model, model.usage(reply.tokens)));
             mask.parts(&mut reply.parts);
             let why = match (schema, reply.incompleteness()) {
                 (None, None) => None,
@@ -180,6 +193,7 @@ impl Task<'_> {
             let name = model.to_string();
             let structured = if schema.is_some() && why.is_none() { text.parse::<Value>().ok() } else { None };
             let (provider, name) = name.split_once('/').unwrap_or_default();
+            let usage = total_usage(&requests);
             let mut result = json!({
                 "result": structured.clone().unwrap_or(text.clone().into()), "text": text, "structured": structured, "model": name, "provider": provider,
                 "input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens, "cost_micros": usage.cost_micros,
@@ -187,7 +201,7 @@ impl Task<'_> {
             if let Some(why) = why {
                 result["parse_error"] = why.into();
             }
-            return Ok((result, usage));
+            return Ok((result, requests, shared_budgets));
         }
     }
 

@@ -26,6 +26,7 @@ use crate::{
     kind::Kind,
     mcp_server::McpServerSpec,
     metadata::{MAX_SLUG_LENGTH, Metadata},
+    organization::OrganizationSpec,
     schedule::ScheduleSpec,
     schema,
     schema::Envelope,
@@ -345,6 +346,7 @@ fn document(root: &Node, checker: &mut SchemaChecker) -> Option<Document> {
         Kind::Schedule => checked(spec, ScheduleSpec::check, |spec| Spec::Schedule(Box::new(spec))),
         Kind::Datastore => checked(spec, DatastoreSpec::check, Spec::Datastore),
         Kind::Trigger => checked(spec, TriggerSpec::check, |spec| Spec::Trigger(Box::new(spec))),
+        Kind::Organization => checked(spec, OrganizationSpec::check, Spec::Organization),
         Kind::AgentChannel => checked(spec, ChannelSpec::check, |spec| Spec::AgentChannel(Box::new(spec))),
     };
     let place = span_of(&checker.spans, "/spec");
