@@ -2,8 +2,11 @@
 
 mod capacity;
 mod cluster;
+mod customers;
 mod doctor;
+mod erasure;
 mod errors;
 mod local_stack;
 mod maintenance;
 mod telemetry;
+mod typed_api;

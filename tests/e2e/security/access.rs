@@ -30,6 +30,7 @@ const TABLE: [(&str, &str); 13] = [
     (
         "read run approve admin",
         "GetResources GetPlugins ListRuns ListSchedules ListInbox ListOperations GetQuestion GetReview GetPatch GetHistory RecordRun \
+         FindSession ListSessions GetSession ListMessages \
          ListLogins DeleteLogin GetOverwrittenFiles ListTriggers ListServers GetSpending ListBudgets CreateSignIn KeepPresence AskAsPeer",
     ),
     ("run admin own", "SendEvent"),
@@ -41,7 +42,7 @@ const TABLE: [(&str, &str); 13] = [
         "Apply DeleteResource ConnectServer PushPlugin AwaitPush DeletePlugin \
          ListCollections ListRecords ClearRecords",
     ),
-    ("admin", "CreateToken CreateEndUserToken ListTokens RevokeToken ListAudit"),
+    ("admin", "CreateToken CreateEndUserToken ListTokens RevokeToken ListAudit Forget"),
     ("", "CollectGarbage Reseal"),
     ("", "RedeemSignIn GetSignIn EndSignIn"),
     ("", "Dial Work Keep PutFile GetBlob ListClosedAddresses"),

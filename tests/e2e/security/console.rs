@@ -94,6 +94,9 @@ async fn nothing_works_without_a_sign_in_from_elsewhere_or_under_another_name() 
         has(&visit.get(page).await.1, &["clerk"]);
     }
     has(&visit.get(&format!("/runs/{run}")).await.1, &["0 cached, 300 uncached", "Last request", " definitions"]);
+    has(&visit.get("/cost?by=customer&since=&until=").await.1, &["(none)", "unknown", "models.toml"]);
+    has(&visit.get("/runs?agent=clerk&metadata=&reason=&since=2020-01-01&until=").await.1, &[&run]);
+    has(&visit.get("/runs?metadata=customer%3D7").await.1, &["No such runs"]);
     has(&visit.get("/servers").await.1, &["charge", "needs approval"]);
     has(&visit.get("/runs?state=asleep").await.1, &["<h1>Not found</h1>"]);
 }

@@ -164,7 +164,7 @@ guards! {
     FinishLoginRequest: AccessRequirement::OneOf(&[Permission::Run, Apply]);
     BeginRequestedLoginRequest: RUN, audits |it| it.question.clone();
     ListLoginsRequest: READ;
-    DeleteLoginRequest: READ, audits |it| format!("{} {}", it.server, it.user.as_deref().unwrap_or_default()).trim().to_owned();
+    DeleteLoginRequest: READ, audits |it| format!("{}{}", it.server, if it.user.is_some() { " with --user" } else { "" });
     PushPluginRequest: APPLY, audits |it| (!it.dry_run).then(|| it.name.clone().unwrap_or_default());
     AwaitPushRequest: APPLY;
     DeletePluginRequest: APPLY, audits |it| it.name.clone();

@@ -5,29 +5,43 @@
 mod access;
 mod admin;
 mod apply;
+mod bearer;
+mod end_user_view;
+mod forget;
 mod inbox;
+mod ownership;
+mod logins;
+mod operations;
 mod peers;
 mod plugins;
 mod recording;
 mod records;
+mod resources;
 mod review;
 mod runs;
 mod schedules;
 mod servers;
 mod service;
+mod session_keys;
+mod sessions;
 mod sign_ins;
+mod slack_clicks;
+mod spending;
 mod start;
+mod start_limits;
+mod tokens;
 mod triggers;
 mod watch;
 mod worker;
 
-use std::{str::FromStr, sync::Arc};
+use std::{str::FromStr, sync::Arc, time::Duration};
 
 use abide_documents::Kind;
-use abide_proto::{access::Permission, caller::Caller};
 use abide_runs::{GivenValues, Runs};
 use abide_store::Store;
-pub use access::{AuthorizingService, Bearer};
+pub use access::AuthorizingService;
+pub use bearer::Bearer;
+pub use logins::BrowserCallback;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 pub use worker::{HistoriesAsJson, ScheduleState, TemporalAccess, WorkerInfo};
@@ -42,7 +56,6 @@ pub struct Api {
     pub worker: Arc<dyn WorkerInfo>,
     pub bearer: Bearer,
     pub executor: Arc<dyn abide_executor::Executor>,
-    pub logins: Arc<servers::Logins>,
     pub stopping: CancellationToken,
 }
 
@@ -85,6 +98,8 @@ fn status(error: abide_store::Error) -> Status {
     match error {
         abide_store::Error::NotFound(message) => Status::not_found(message),
         abide_store::Error::Refused(message) => Status::failed_precondition(message),
+        abide_store::Error::Denied(message) => Status::permission_denied(message),
+        abide_store::Error::TooManyRuns(message) => Status::resource_exhausted(message),
         abide_store::Error::Peer(error) => abide_api::status_of_peer_error(error),
         transient if transient.is_transient() => Status::unavailable(transient.to_string()),
         other => Status::internal(other.to_string()),
@@ -95,15 +110,13 @@ fn parse<T: FromStr>(what: &str, text: &str) -> Result<T, Status> {
     text.parse().map_err(|_| Status::invalid_argument(format!("`{text}` is not a {what}")))
 }
 
-fn kind(text: &str) -> Result<Kind, Status> {
-    text.parse().map_err(Status::invalid_argument)
+/// A longer time than a century would overflow the store's clock.
+fn duration(seconds: u64) -> Duration {
+    Duration::from_secs(seconds.min(100 * 365 * 24 * 3600))
 }
 
-fn page_size(limit: u32) -> Result<u32, Status> {
-    if !(1..=1000).contains(&limit) {
-        return Err(Status::invalid_argument("the limit must be from 1 to 1000"));
-    }
-    Ok(limit)
+fn kind(text: &str) -> Result<Kind, Status> {
+    text.parse().map_err(Status::invalid_argument)
 }
 
 fn given_values(values: Option<abide_api::Values>) -> GivenValues {
@@ -114,10 +127,5 @@ fn given_values(values: Option<abide_api::Values>) -> GivenValues {
 impl Api {
     fn temporal_unreachable(&self, cause: &Status) -> Status {
         Status::aborted(format!("cannot read from Temporal at {}: {}", self.temporal.address(), cause.message()))
-    }
-
-    /// MCP servers take a run for the person whose session it is, so acting in another's session needs a permission.
-    fn require_identity(&self, caller: &Caller, what: &str) -> Result<(), Status> {
-        if caller.is_person(&self.bearer.name) { Ok(()) } else { self.bearer.require(Permission::Channel, what) }
     }
 }

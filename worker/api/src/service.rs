@@ -1,12 +1,19 @@
 //! Routes each RPC through the access check to its handler. A handler gets a request whose `org` is filled in and checked.
 
 use abide_api::{abide_service_server::AbideService, *};
-use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use tonic::{Request, Response, Status};
 
-use super::{AuthorizingService, apply, kind, page_size, watch};
+use super::{AuthorizingService, apply, kind, watch};
 
 type Reply<T> = Result<Response<T>, Status>;
+
+/// Gives an error in the middle of a stream the same details as one at its start.
+fn with_error_details<T: 'static>(
+    response: Response<BoxStream<'static, Result<T, Status>>>,
+) -> Response<BoxStream<'static, Result<T, Status>>> {
+    response.map(|stream| stream.map_err(with_details).boxed())
+}
 
 #[tonic::async_trait]
 impl AbideService for AuthorizingService {
@@ -21,15 +28,7 @@ impl AbideService for AuthorizingService {
     }
 
     async fn get_resources(&self, request: Request<GetResourcesRequest>) -> Reply<GetResourcesResponse> {
-        self.authorized(request, |api, request| async move {
-            let (org, kind) = (&request.org, kind(&request.kind)?);
-            let resources = match &request.name {
-                Some(name) => vec![api.store.resource(org, kind, name).await?],
-                None => api.store.resources(org, kind).await?,
-            };
-            Ok(GetResourcesResponse { documents_json: resources.into_iter().map(apply::as_applied).collect() })
-        })
-        .await
+        self.authorized(request, |api, request| async move { api.resources(request).await }).await
     }
 
     async fn delete_resource(&self, request: Request<DeleteResourceRequest>) -> Reply<DeleteResourceResponse> {
@@ -42,10 +41,7 @@ impl AbideService for AuthorizingService {
     }
 
     async fn list_collections(&self, request: Request<ListCollectionsRequest>) -> Reply<ListCollectionsResponse> {
-        self.authorized(request, |api, request| async move {
-            Ok(ListCollectionsResponse { collections: api.collections(request).await? })
-        })
-        .await
+        self.authorized(request, |api, request| async move { api.collections(request).await }).await
     }
 
     async fn list_records(&self, request: Request<ListRecordsRequest>) -> Reply<ListRecordsResponse> {
@@ -67,10 +63,7 @@ impl AbideService for AuthorizingService {
     }
 
     async fn list_servers(&self, request: Request<ListServersRequest>) -> Reply<ListServersResponse> {
-        self.authorized(request, |api, request| async move {
-            Ok(ListServersResponse { servers_json: api.servers(&request.org).await?.iter().map(to_json).collect() })
-        })
-        .await
+        self.authorized(request, |api, request| async move { api.servers(request).await }).await
     }
 
     async fn begin_login(&self, request: Request<BeginLoginRequest>) -> Reply<BeginLoginResponse> {
@@ -84,6 +77,24 @@ impl AbideService for AuthorizingService {
         .await
     }
 
+    async fn begin_requested_login(
+        &self,
+        request: Request<BeginRequestedLoginRequest>,
+    ) -> Reply<BeginRequestedLoginResponse> {
+        self.authorized(request, |api, request| async move { api.begin_requested_login(request).await }).await
+    }
+
+    async fn list_logins(&self, request: Request<ListLoginsRequest>) -> Reply<ListLoginsResponse> {
+        self.authorized(request, |api, request| async move { api.list_logins(request).await }).await
+    }
+
+    async fn delete_login(&self, request: Request<DeleteLoginRequest>) -> Reply<DeleteLoginResponse> {
+        self.authorized(request, |api, request| async move {
+            api.delete_login(request).await.map(|()| DeleteLoginResponse {})
+        })
+        .await
+    }
+
     async fn push_plugin(&self, request: Request<PushPluginRequest>) -> Reply<PushPluginResponse> {
         self.authorized(request, |api, request| async move {
             Ok(PushPluginResponse { push: api.begin_push(request).await?.to_string() })
@@ -93,33 +104,24 @@ impl AbideService for AuthorizingService {
 
     async fn await_push(&self, request: Request<AwaitPushRequest>) -> Reply<AwaitPushResponse> {
         self.authorized(request, |api, request| async move {
-            Ok(AwaitPushResponse { report_json: to_json(&api.await_push(request).await?) })
+            Ok(AwaitPushResponse { report: Some(api.await_push(request).await?.into()) })
         })
         .await
     }
 
     async fn get_plugins(&self, request: Request<GetPluginsRequest>) -> Reply<GetPluginsResponse> {
-        self.authorized(request, |api, request| async move {
-            Ok(GetPluginsResponse { reports_json: api.plugins(request).await?.iter().map(to_json).collect() })
-        })
-        .await
+        self.authorized(request, |api, request| async move { api.plugins(request).await }).await
     }
 
     async fn delete_plugin(&self, request: Request<DeletePluginRequest>) -> Reply<DeletePluginResponse> {
         self.authorized(request, |api, request| async move {
-            Ok(DeletePluginResponse {
-                report_json: to_json(&api.store.delete_plugin(&request.org, &request.name).await?),
-            })
+            Ok(DeletePluginResponse { report: Some(api.store.delete_plugin(&request.org, &request.name).await?.into()) })
         })
         .await
     }
 
     async fn list_variables(&self, request: Request<ListVariablesRequest>) -> Reply<ListVariablesResponse> {
-        self.authorized(request, |api, request| async move {
-            let names = api.runs.variable_names(&request.org, kind(&request.kind)?, &request.name).await?;
-            Ok(ListVariablesResponse { names })
-        })
-        .await
+        self.authorized(request, |api, request| async move { api.variables(request).await }).await
     }
 
     async fn start_run(&self, request: Request<StartRunRequest>) -> Reply<StartRunResponse> {
@@ -127,6 +129,28 @@ impl AbideService for AuthorizingService {
             Ok(StartRunResponse { run: api.run(api.start(request).await?).await? })
         })
         .await
+    }
+
+    async fn find_session(&self, request: Request<FindSessionRequest>) -> Reply<FindSessionResponse> {
+        self.authorized(request, |api, request| async move {
+            Ok(FindSessionResponse { session: api.find_keyed_session(request).await?.to_string() })
+        })
+        .await
+    }
+
+    async fn list_sessions(&self, request: Request<ListSessionsRequest>) -> Reply<ListSessionsResponse> {
+        self.authorized(request, |api, request| async move { api.sessions(request).await }).await
+    }
+
+    async fn get_session(&self, request: Request<GetSessionRequest>) -> Reply<GetSessionResponse> {
+        self.authorized(request, |api, request| async move {
+            Ok(GetSessionResponse { session: Some(api.session(request).await?) })
+        })
+        .await
+    }
+
+    async fn list_messages(&self, request: Request<ListMessagesRequest>) -> Reply<ListMessagesResponse> {
+        self.authorized(request, |api, request| async move { api.messages(request).await }).await
     }
 
     async fn get_run(&self, request: Request<GetRunRequest>) -> Reply<GetRunResponse> {
@@ -139,7 +163,7 @@ impl AbideService for AuthorizingService {
     async fn get_tree(&self, request: Request<GetTreeRequest>) -> Reply<GetTreeResponse> {
         self.authorized(request, |api, request| async move {
             let run = api.store.find_run(&request.org, &request.run).await?;
-            Ok(GetTreeResponse { tree_json: to_json(&api.store.tree(run).await?) })
+            Ok(GetTreeResponse { tree: Some(api.shown_tree(api.store.tree(run).await?).into()) })
         })
         .await
     }
@@ -147,45 +171,37 @@ impl AbideService for AuthorizingService {
     async fn get_graph(&self, request: Request<GetGraphRequest>) -> Reply<GetGraphResponse> {
         self.authorized(request, |api, request| async move {
             let run = api.store.find_run(&request.org, &request.run).await?;
-            Ok(GetGraphResponse { graph_json: to_json(&api.store.graph(run).await?) })
+            Ok(GetGraphResponse { tasks: api.store.graph(run).await?.into_api() })
         })
         .await
     }
 
     async fn get_spending(&self, request: Request<GetSpendingRequest>) -> Reply<GetSpendingResponse> {
-        self.authorized(request, |api, request| async move {
-            let spendings = api.store.spending(&request.org, page_size(request.days)?).await?;
-            Ok(GetSpendingResponse { spendings_json: spendings.iter().map(to_json).collect() })
-        })
-        .await
+        self.authorized(request, |api, request| async move { api.spending(request).await }).await
+    }
+
+    async fn list_budgets(&self, request: Request<ListBudgetsRequest>) -> Reply<ListBudgetsResponse> {
+        self.authorized(request, |api, request| async move { api.budgets(request).await }).await
     }
 
     async fn send_event(&self, request: Request<SendEventRequest>) -> Reply<SendEventResponse> {
         self.authorized(request, |api, request| async move {
-            Ok(SendEventResponse { event_json: to_json(&api.save_event(request).await?) })
+            Ok(SendEventResponse { event: Some(Json::from(&api.save_event(request).await?)) })
         })
         .await
     }
 
     async fn list_schedules(&self, request: Request<ListSchedulesRequest>) -> Reply<ListSchedulesResponse> {
-        self.authorized(request, |api, request| async move {
-            Ok(ListSchedulesResponse {
-                schedules_json: api.list_schedules(&request.org).await?.iter().map(to_json).collect(),
-            })
-        })
-        .await
+        self.authorized(request, |api, request| async move { api.list_schedules(request).await }).await
     }
 
     async fn list_triggers(&self, request: Request<ListTriggersRequest>) -> Reply<ListTriggersResponse> {
-        self.authorized(request, |api, request| async move {
-            Ok(ListTriggersResponse { triggers_json: api.list_triggers(request).await?.iter().map(to_json).collect() })
-        })
-        .await
+        self.authorized(request, |api, request| async move { api.list_triggers(request).await }).await
     }
 
     async fn test_trigger(&self, request: Request<TestTriggerRequest>) -> Reply<TestTriggerResponse> {
         self.authorized(request, |api, request| async move {
-            Ok(TestTriggerResponse { preview_json: to_json(&api.test_trigger(request).await?) })
+            Ok(TestTriggerResponse { preview: Some(api.test_trigger(request).await?.into()) })
         })
         .await
     }
@@ -198,15 +214,12 @@ impl AbideService for AuthorizingService {
     }
 
     async fn list_runs(&self, request: Request<ListRunsRequest>) -> Reply<ListRunsResponse> {
-        self.authorized(
-            request,
-            |api, request| async move { Ok(ListRunsResponse { runs: api.list_runs(request).await? }) },
-        )
-        .await
+        self.authorized(request, |api, request| async move { api.list_runs(request).await }).await
     }
 
     async fn watch_run(&self, request: Request<WatchRunRequest>) -> Reply<Self::WatchRunStream> {
-        self.authorized(request, |api, request| async move { watch::watch(api, request).await }).await
+        let stream = self.authorized(request, |api, request| async move { watch::watch(api, request).await }).await?;
+        Ok(with_error_details(stream))
     }
 
     async fn control_run(&self, request: Request<ControlRunRequest>) -> Reply<ControlRunResponse> {
@@ -226,7 +239,7 @@ impl AbideService for AuthorizingService {
     async fn record_run(&self, request: Request<RecordRunRequest>) -> Reply<RecordRunResponse> {
         self.authorized(request, |api, request| async move {
             let run = api.store.find_run(&request.org, &request.run).await?;
-            Ok(RecordRunResponse { recording_json: to_json(&api.runs.record(run).await?) })
+            Ok(RecordRunResponse { recording: Some(api.runs.record(run).await?.into()) })
         })
         .await
     }
@@ -236,25 +249,21 @@ impl AbideService for AuthorizingService {
     }
 
     async fn list_operations(&self, request: Request<ListOperationsRequest>) -> Reply<ListOperationsResponse> {
-        self.authorized(request, |api, request| async move {
-            Ok(ListOperationsResponse {
-                operations_json: api.store.operations(&request.org, request.all).await?.iter().map(to_json).collect(),
-            })
-        })
-        .await
+        self.authorized(request, |api, request| async move { api.operations(request).await }).await
     }
 
     async fn resolve_operation(&self, request: Request<ResolveOperationRequest>) -> Reply<ResolveOperationResponse> {
         self.authorized(request, |api, request| async move {
             let call = api.store.find_operation(&request.org, None, &request.operation).await?;
             api.store.resolve(call, request.happened, &api.bearer.name).await?;
-            Ok(ResolveOperationResponse { operation_json: to_json(&api.store.operation(call).await?) })
+            Ok(ResolveOperationResponse { operation: Some(api.store.operation(call).await?.into()) })
         })
         .await
     }
 
     async fn get_history(&self, request: Request<GetHistoryRequest>) -> Reply<Self::GetHistoryStream> {
-        self.authorized(request, |api, request| async move { api.histories(request).await }).await
+        let stream = self.authorized(request, |api, request| async move { api.histories(request).await }).await?;
+        Ok(with_error_details(stream))
     }
 
     async fn list_inbox(&self, request: Request<ListInboxRequest>) -> Reply<ListInboxResponse> {
@@ -262,7 +271,8 @@ impl AbideService for AuthorizingService {
     }
 
     async fn get_review(&self, request: Request<GetReviewRequest>) -> Reply<Self::GetReviewStream> {
-        self.authorized(request, |api, request| async move { api.review(request).await }).await
+        let stream = self.authorized(request, |api, request| async move { api.review(request).await }).await?;
+        Ok(with_error_details(stream))
     }
 
     async fn get_patch(&self, request: Request<GetPatchRequest>) -> Reply<GetPatchResponse> {
@@ -280,16 +290,18 @@ impl AbideService for AuthorizingService {
         &self,
         request: Request<GetOverwrittenFilesRequest>,
     ) -> Reply<Self::GetOverwrittenFilesStream> {
-        self.authorized(request, |api, request| async move { api.overwritten_files(request).await }).await
+        let stream = self.authorized(request, |api, request| async move { api.overwritten_files(request).await }).await?;
+        Ok(with_error_details(stream))
     }
 
     async fn get_artifact(&self, request: Request<GetArtifactRequest>) -> Reply<Self::GetArtifactStream> {
-        self.authorized(request, |api, request| async move { api.artifact(request).await }).await
+        let stream = self.authorized(request, |api, request| async move { api.artifact(request).await }).await?;
+        Ok(with_error_details(stream))
     }
 
     async fn decide(&self, request: Request<DecideRequest>) -> Reply<DecideResponse> {
         self.authorized(request, |api, request| async move {
-            Ok(DecideResponse { approval: Some(api.save_decision(request).await?.into()) })
+            Ok(DecideResponse { approval: Some(api.shown_approval(api.save_decision(request).await?).await?.into()) })
         })
         .await
     }
@@ -297,7 +309,7 @@ impl AbideService for AuthorizingService {
     async fn get_question(&self, request: Request<GetQuestionRequest>) -> Reply<GetQuestionResponse> {
         self.authorized(request, |api, request| async move {
             Ok(GetQuestionResponse {
-                question: Some(api.store.find_question(&request.org, &request.question).await?.into()),
+                question: Some(api.shown_question(api.store.find_question(&request.org, &request.question).await?).await?.into()),
             })
         })
         .await
@@ -305,7 +317,7 @@ impl AbideService for AuthorizingService {
 
     async fn answer(&self, request: Request<AnswerRequest>) -> Reply<AnswerResponse> {
         self.authorized(request, |api, request| async move {
-            Ok(AnswerResponse { question: Some(api.save_answer(request).await?.into()) })
+            Ok(AnswerResponse { question: Some(api.shown_question(api.save_answer(request).await?).await?.into()) })
         })
         .await
     }
@@ -322,16 +334,17 @@ impl AbideService for AuthorizingService {
         self.authorized(request, |api, request| async move { api.create_token(request).await }).await
     }
 
+    async fn create_end_user_token(&self, request: Request<CreateEndUserTokenRequest>) -> Reply<CreateEndUserTokenResponse> {
+        self.authorized(request, |api, request| async move { api.create_end_user_token(request).await }).await
+    }
+
     async fn list_tokens(&self, request: Request<ListTokensRequest>) -> Reply<ListTokensResponse> {
-        self.authorized(request, |api, request| async move {
-            Ok(ListTokensResponse { tokens_json: api.store.tokens(&request.org).await?.iter().map(to_json).collect() })
-        })
-        .await
+        self.authorized(request, |api, request| async move { api.list_tokens(request).await }).await
     }
 
     async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Reply<RevokeTokenResponse> {
         self.authorized(request, |api, request| async move {
-            Ok(RevokeTokenResponse { token_json: to_json(&api.store.revoke_token(&request.org, &request.id).await?) })
+            Ok(RevokeTokenResponse { token: Some(api.store.revoke_token(&request.org, &request.id).await?.into()) })
         })
         .await
     }
@@ -363,17 +376,18 @@ impl AbideService for AuthorizingService {
     }
 
     async fn list_audit(&self, request: Request<ListAuditRequest>) -> Reply<ListAuditResponse> {
-        self.authorized(request, |api, request| async move {
-            Ok(ListAuditResponse { entries_json: api.audit_page(request).await? })
-        })
-        .await
+        self.authorized(request, |api, request| async move { api.audit_page(request).await }).await
     }
 
     async fn collect_garbage(&self, request: Request<CollectGarbageRequest>) -> Reply<CollectGarbageResponse> {
         self.authorized(request, |api, request| async move {
-            Ok(CollectGarbageResponse { report_json: api.collect_garbage(request).await? })
+            Ok(CollectGarbageResponse { report: Some(api.collect_garbage(request).await?.into()) })
         })
         .await
+    }
+
+    async fn forget(&self, request: Request<ForgetRequest>) -> Reply<ForgetResponse> {
+        self.authorized(request, super::Api::forget).await
     }
 
     async fn reseal(&self, request: Request<ResealRequest>) -> Reply<ResealResponse> {
@@ -382,6 +396,6 @@ impl AbideService for AuthorizingService {
     }
 
     async fn get_status(&self, request: Request<GetStatusRequest>) -> Reply<GetStatusResponse> {
-        self.authorized(request, |api, _| async move { Ok(api.worker.status()) }).await
+        self.authorized(request, |api, _| async move { Ok(api.shown_status()) }).await
     }
 }

@@ -13,24 +13,36 @@ use prost::Message;
 use serde_json::{Value, json};
 use tonic::Status;
 
-use super::{Api, Result, given_values, kind};
+use super::{Api, Result, given_values, kind, start_limits::refuse_settings};
 
 const MAX_REQUEST_ID_BYTES: usize = 256;
 
 impl Api {
-    pub(super) async fn start(&self, request: StartRunRequest) -> Result<RunId> {
+    pub(super) async fn start(&self, mut request: StartRunRequest) -> Result<RunId> {
+        move_input_into_message(&mut request)?;
+        if request.name.is_empty() {
+            request.name = self.agent_of_session(&request).await?;
+        }
+        if self.bearer.end_user().is_some() {
+            refuse_settings(&request)?;
+        }
         check(&request)?;
         if request.approve_all {
             self.bearer.require(Permission::Approve, "--approve-all")?;
         }
         if Caller::is_claimed_in(&request.session_metadata) {
-            self.bearer.require(Permission::Channel, "metadata that names a channel's sender")?;
+            self.bearer.require(Permission::Channel, "metadata that names a channel's sender or an end user")?;
         }
         let store = &self.store;
         let org = request.org.as_str();
+        let keyed = match &request.session_key {
+            Some(key) => Some(self.keyed_session(org, &request.name, key).await?),
+            None => None,
+        };
+        let keyed_id = keyed.map(|keyed| keyed.id);
         let session = match &request.session {
             Some(prefix) => Some(store.find_session(org, prefix).await?),
-            None => None,
+            None => keyed.filter(|keyed| keyed.exists).map(|keyed| keyed.id),
         };
         let fork = match &request.fork {
             Some(fork) => Some(Fork { of: store.find_run(org, &fork.run).await?, step: fork.step }),
@@ -43,23 +55,27 @@ impl Api {
         if let Some(fork) = &fork
             && store.caller(store.run(fork.of).await?.session).await?.sender().is_some()
         {
-            self.bearer.require(Permission::Channel, "forking the run of a channel's sender")?;
+            self.bearer.require(Permission::Channel, "forking the run of a channel's sender or of an end user")?;
         }
 
         let idempotency_key = request
             .request_id
             .clone()
-            .map(|id| (id, store.keyed_digest(&input_of_request(&request, session, fork.as_ref()))));
+            // A chat's client chooses the ids of its messages, and keeps them apart only within that chat.
+            .map(|id| if let Some(session) = keyed_id { format!("{session}/{id}") } else { id })
+            .map(|id| (id, store.keyed_digest(&input_of_request(&request, session.or(keyed_id), fork.as_ref()))));
         let conversation = match (fork, session) {
             (Some(fork), _) => Conversation::Forked(fork),
             (None, Some(session)) => Conversation::Continued(session),
+            (None, None) if let Some(id) = keyed_id => Conversation::NewWithId(id),
             (None, None) => Conversation::New { kind: request.kind.as_deref().map(kind).transpose()? },
         };
         let attachments =
             request.attachments.into_iter().map(|file| Attachment { name: file.path, content: file.content });
         let start = StartRequest {
+            end_user_budget: None,
             org: request.org,
-            name: request.agent,
+            name: request.name,
             conversation,
             idempotency_key,
             message: request.message,
@@ -78,13 +94,25 @@ impl Api {
             context_from: request.context_from,
             by: self.bearer.name.clone(),
         };
-        Ok(self.runs.start(start).await?)
+        Box::pin(self.start_within_limits(start)).await
+    }
+
+    async fn agent_of_session(&self, request: &StartRunRequest) -> Result<String> {
+        let Some(prefix) = &request.session else {
+            return Err(Status::invalid_argument("`name` must name the agent or the workflow to run").into());
+        };
+        Ok(self.store.session(self.store.find_session(&request.org, prefix).await?).await?.agent)
     }
 
     pub(super) async fn recover(&self, request: RecoverRunRequest) -> Result<RunId> {
         let run = self.runs.find_run_to_recover(&request.org, &request.run).await?;
         self.require_identity(&self.store.caller(run.session).await?, "recovering somebody else's run")?;
+        self.require_control(&request.org, run.id, "recovering").await?;
         let run_spec = self.store.run_spec(run.id).await?;
+        self.bearer.require_environments(&run_spec.environments)?;
+        if let Some(values) = &request.values {
+            self.bearer.require_environments(&values.environments)?;
+        }
         if run_spec.approve_all {
             self.bearer.require(Permission::Approve, "recovering a run that has --approve-all")?;
         }
@@ -113,7 +141,7 @@ fn input_of_request(request: &StartRunRequest, session: Option<SessionId>, fork:
         request.plan,
         request.kind
     ]);
-    json!([slugify(&request.agent), request.message, session, flags, fork.map(|fork| (fork.of, fork.step))])
+    json!([slugify(&request.name), request.message, session, flags, fork.map(|fork| (fork.of, fork.step))])
 }
 
 fn requested_entry(WorkspaceEntry { name, origin, branch }: WorkspaceEntry) -> RequestedEntry {
@@ -122,6 +150,19 @@ fn requested_entry(WorkspaceEntry { name, origin, branch }: WorkspaceEntry) -> R
         Origin::GitUrl(url) => RequestedSource::Git { url, branch },
     });
     RequestedEntry { name, source }
+}
+
+/// A workflow reads a message as JSON if it can, so its input only has to be checked.
+fn move_input_into_message(request: &mut StartRunRequest) -> Result<(), Status> {
+    let Some(input) = request.input.take() else { return Ok(()) };
+    if request.message.is_some() {
+        return Err(Status::invalid_argument("a run takes a message or an input, and not both"));
+    }
+    if let Err(error) = serde_json::from_str::<Value>(&input.text) {
+        return Err(Status::invalid_argument(format!("the input is not JSON: {error}")));
+    }
+    request.message = Some(input.text);
+    Ok(())
 }
 
 /// Refuses fields that are too large, or that do not go together.
@@ -137,8 +178,12 @@ fn check(request: &StartRunRequest) -> Result<()> {
         "a request id must have 1 to 256 bytes"
     } else if metadata_bytes > abide_runs::MAX_METADATA_BYTES {
         "a session's metadata may have at most 16 KiB"
+    } else if request.session_metadata.len() > abide_rules::tags::MAX_METADATA_KEYS {
+        "a session's metadata may have at most 64 keys"
     } else if is_bare_fork && !request.attachments.is_empty() {
         "a fork takes attachments only with a message"
+    } else if request.session_key.is_some() && (request.session.is_some() || request.fork.is_some()) {
+        "a session key names the session, so it goes with neither a session's id nor a fork"
     } else if beginnings.iter().filter(|given| **given).count() > 1 {
         "only a new session that is no fork takes metadata, or the context of another"
     } else {

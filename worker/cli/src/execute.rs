@@ -4,8 +4,8 @@ use anyhow::Result;
 
 use crate::{
     commands::{
-        admin, connect, console, control, download, history, inbox, login, mcp, operations, plugin, records,
-        regression, resources, review, run, runs, schedule, status, trigger,
+        admin, connect, console, control, cost, download, history, inbox, login, mcp, operations, own_logins, plugin, records,
+        regression, resources, review, run, runs, schedule, status, token, trigger,
     },
     exit::Exit,
     follow,
@@ -35,12 +35,17 @@ pub async fn execute(command: Command, globals: &Globals, worker: &dyn WorkerCom
 
         Command::Connect(args) => connect::connect(globals, args).await,
         Command::Login(args) => login::login(globals, args).await,
+        Command::Logins(owner) => own_logins::list(globals, owner).await,
+        Command::Logout(args) => own_logins::log_out(globals, args).await,
 
         Command::Runs(args) => runs::list(globals, args).await,
         Command::Show(run) => runs::show(globals, run.run).await,
         Command::Logs(args) => runs::logs(globals, args).await,
         Command::Attach(run) => follow::attach(globals, &globals.endpoint()?, run.run).await,
         Command::Wait(args) => runs::wait(globals, args).await,
+
+        Command::Cost(args) => cost::cost(globals, args).await,
+        Command::Budgets => cost::budgets(globals).await,
 
         Command::Pause(run) => control::control(globals, "pause", run.run, String::new()).await,
         Command::Resume(run) => control::control(globals, "resume", run.run, String::new()).await,
@@ -65,7 +70,7 @@ pub async fn execute(command: Command, globals: &Globals, worker: &dyn WorkerCom
         Command::Review(args) => review::review(globals, args).await,
         Command::Download(args) => download::download(globals, args).await,
 
-        Command::Inbox => inbox::list(globals).await,
+        Command::Inbox(args) => inbox::list(globals, args).await,
         Command::Console(args) => console::open(globals, args).await,
         Command::Mcp(args) => mcp::serve(globals, args, worker.on_stop_signals()?).await,
         Command::Approve(args) => inbox::approve(globals, args).await,
@@ -80,8 +85,9 @@ pub async fn execute(command: Command, globals: &Globals, worker: &dyn WorkerCom
         Command::Down { at_login } => worker.down(globals, at_login).await,
         Command::Sandbox => worker.sandbox(globals).await,
 
-        Command::Token(command) => admin::token(globals, command).await,
+        Command::Token(command) => token::token(globals, command).await,
         Command::Audit(args) => admin::audit(globals, args).await,
+        Command::Forget(args) => crate::commands::forget::forget(globals, args).await,
         Command::Gc(args) => admin::gc(globals, args).await,
         Command::Reseal => admin::reseal(globals).await,
 

@@ -6,15 +6,17 @@ use clap::{Parser, Subcommand};
 
 use crate::{
     commands::{
-        admin::{AuditArgs, GcArgs, TokenCommand},
+        admin::{AuditArgs, GcArgs},
         connect::ConnectArgs,
         console::ConsoleArgs,
         control::{SendArgs, SteerArgs},
+        cost::CostArgs,
         download::DownloadArgs,
-        inbox::{AnswerArgs, ApprovalRef, ApproveArgs, RejectArgs},
+        inbox::{AnswerArgs, ApprovalRef, ApproveArgs, InboxArgs, RejectArgs},
         login::LoginArgs,
         mcp::McpArgs,
         operations::ResolveArgs,
+        own_logins::{LogoutArgs, OwnerArgs},
         plugin::PluginCommand,
         records::RecordsArgs,
         regression::{RecordArgs, TestArgs},
@@ -23,6 +25,7 @@ use crate::{
         run::{ChatArgs, ForkArgs, RecoverArgs, RunArgs},
         runs::{LogsArgs, RunsArgs, WaitArgs},
         schedule::ScheduleCommand,
+        token::TokenCommand,
         trigger::TriggerCommand,
     },
     run_ref::RunRef,
@@ -75,6 +78,10 @@ pub enum Command {
     Connect(ConnectArgs),
     /// Log in to an MCP server with OAuth
     Login(LoginArgs),
+    /// List your own logins, to servers that have one for each user
+    Logins(OwnerArgs),
+    /// Remove your own login to a server
+    Logout(LogoutArgs),
 
     /// List runs, newest first
     Runs(RunsArgs),
@@ -87,11 +94,16 @@ pub enum Command {
     /// Wait until a run has ended or waits for a person
     Wait(WaitArgs),
 
+    /// Report what models have cost, by customer, agent, model or day
+    Cost(CostArgs),
+    /// List the organisation's budgets, and how much of each is used
+    Budgets,
+
     /// Save the files that a run has published
     Download(DownloadArgs),
 
     /// List what waits for a person
-    Inbox,
+    Inbox(InboxArgs),
     /// Open the web console, signed in
     Console(ConsoleArgs),
     /// Serve MCP on stdio, so that Claude Code, Cursor or Codex can hand work to agents
@@ -178,6 +190,8 @@ pub enum Command {
     Token(TokenCommand),
     /// List who has decided, applied or controlled what, newest first
     Audit(AuditArgs),
+    /// Erase a customer: their sessions, files, records and logins
+    Forget(crate::commands::forget::ForgetArgs),
     /// Remove old runs, and the content that no kept run needs
     Gc(GcArgs),
     /// Encrypt every stored secret with the first key, so that the others can be dropped

@@ -31,6 +31,8 @@ pub mod render;
 mod run_ref;
 mod run_report;
 mod sources;
+mod spreadsheet;
+mod time_span;
 mod values;
 pub mod watch;
 mod worker_commands;

@@ -7,6 +7,8 @@ mod components;
 mod cost;
 mod document;
 mod error;
+mod forget;
+mod filters;
 mod graph;
 mod inbox;
 mod layout;
@@ -61,6 +63,7 @@ pub async fn serve(listener: TcpListener, address: String, api: Routes) -> std::
         .route("/runs/{id}/stream", get(stream::follow))
         .route("/runs/{id}/review", get(review::page).post(review::decide))
         .route("/cost", get(cost::page))
+        .route("/forget", get(forget::page).post(forget::erase))
         .route("/servers", get(servers::page))
         .route("/plugins", get(plugins::page))
         .route("/sign-in", get(sign_in::by_link).post(sign_in::by_token))

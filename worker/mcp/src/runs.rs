@@ -1,7 +1,7 @@
 //! The tools for runs and approvals. Each is a call of the API, with the client's token.
 
 use abide_api as api;
-use abide_api::{UnknownApiValue, from_json};
+use abide_api::{UnknownApiValue, list_all};
 use abide_peers::{
     LONGEST_CLIENT_WAIT, PeerError, PeerErrorCode, PeerRequest, PeerTransport, definition, page_properties, wait_in,
     wait_property,
@@ -54,7 +54,7 @@ impl RunTool {
                 json!({
                     "state": {"type": "string", "enum": RunState::VARIANTS},
                     "session": text("Only those of the session with this id."),
-                    "before": text("The id of the oldest run that you have."),
+                    "cursor": text("The `next_cursor` of the page before."),
                     "limit": {"type": "integer", "minimum": 1, "maximum": 100, "description": "Default 20."},
                 }),
                 &[],
@@ -84,7 +84,7 @@ impl RunTool {
             ApprovalsList => (
                 "List what waits for a person: approvals, reviews, questions and unknown outcomes. The user settles them \
                  with `abide inbox` or `abide console`.",
-                json!({"offset": {"type": "integer", "minimum": 0}}),
+                json!({"cursor": {"type": "string", "description": "The `next_cursor` of the page before."}}),
                 &[],
             ),
             ApprovalDecide => (
@@ -119,9 +119,9 @@ impl RunTool {
             Self::RunsList => {
                 let state = given("state");
                 let session = given("session");
-                let before = given("before");
+                let cursor = given("cursor");
                 let limit = number("limit").unwrap_or(20);
-                let request = api::ListRunsRequest { org, state, session, before, limit, children: false };
+                let request = api::ListRunsRequest { org, state, session, cursor, limit, ..Default::default() };
                 let summary = |run: api::Run| {
                     let Run { id, session, agent, state, reason, created_at, .. } =
                         run.try_into().map_err(unintelligible)?;
@@ -129,9 +129,9 @@ impl RunTool {
                         json!({"id": id, "session": session, "agent": agent, "state": state, "reason": reason, "created_at": created_at}),
                     )
                 };
-                let runs =
-                    connection.api().await?.list_runs(request).await.map_err(abide_api::peer_error)?.into_inner().runs;
-                Ok(json!({"runs": runs.into_iter().map(summary).collect::<Result<Value, PeerError>>()?}))
+                let page = connection.api().await?.list_runs(request).await.map_err(abide_api::peer_error)?.into_inner();
+                let runs = page.runs.into_iter().map(summary).collect::<Result<Value, PeerError>>()?;
+                Ok(json!({"runs": runs, "next_cursor": page.next_cursor}))
             }
             Self::RunControl => {
                 let request = api::ControlRunRequest {
@@ -146,12 +146,16 @@ impl RunTool {
             }
             Self::ApprovalsList => {
                 let request =
-                    api::ListInboxRequest { org, offset: number("offset").unwrap_or(0), limit: Some(MAX_INBOX_ITEMS) };
+                    api::ListInboxRequest { org, cursor: given("cursor"), limit: MAX_INBOX_ITEMS, ..Default::default() };
                 let inbox =
                     connection.api().await?.list_inbox(request).await.map_err(abide_api::peer_error)?.into_inner();
                 let total = inbox.total;
+                let next_cursor = inbox.next_cursor.clone();
                 let mut waiting = json!(Waiting::try_from(inbox).map_err(unintelligible)?);
                 waiting["total"] = total.into();
+                if let Some(cursor) = next_cursor {
+                    waiting["next_cursor"] = cursor.into();
+                }
                 Ok(waiting)
             }
             Self::ApprovalDecide => {
@@ -168,9 +172,9 @@ impl RunTool {
                     .into_inner()
                     .approval
                     .unwrap_or_default();
-                Ok(
-                    json!({"decision": text("decision"), "approval": Approval::try_from(decided).map_err(unintelligible)?}),
-                )
+                let approval = Approval::try_from(decided).map_err(unintelligible)?;
+                let decision = if approval.pending_progress().is_some() { None } else { Some(text("decision")) };
+                Ok(json!({"decision": decision, "approval": approval}))
             }
         }
     }
@@ -182,10 +186,10 @@ pub async fn start(connection: &Connection, arguments: &Value, kind: Option<&str
     let mut api = connection.api().await?;
     let org = connection.party.org.clone();
     let agent = given("agent").unwrap_or_default();
-    let declared = api::ListVariablesRequest { org: org.clone(), kind: "Agent".into(), name: agent.clone() };
-    let ambient = connection
-        .environment
-        .ambient(api.list_variables(declared).await.map_err(abide_api::peer_error)?.into_inner().names);
+    let declared =
+        api::ListVariablesRequest { org: org.clone(), kind: "Agent".into(), name: agent.clone(), ..Default::default() };
+    let names = list_all!(api.list_variables(declared).names).map_err(abide_api::peer_error)?;
+    let ambient = connection.environment.ambient(names);
     let environments = serde_json::from_value(arguments["environments"].clone()).unwrap_or_default();
     let entry = |folder| api::WorkspaceEntry {
         origin: Some(api::workspace_entry::Origin::Folder(folder)),
@@ -193,7 +197,7 @@ pub async fn start(connection: &Connection, arguments: &Value, kind: Option<&str
     };
     let request = api::StartRunRequest {
         org,
-        agent,
+        name: agent,
         kind: kind.map(Into::into),
         message: given("message"),
         session: given("session"),
@@ -211,12 +215,13 @@ pub async fn start(connection: &Connection, arguments: &Value, kind: Option<&str
 }
 
 async fn agents(connection: &Connection) -> Result<Value, PeerError> {
-    let mut api = connection.api().await?;
+    let api = connection.api().await?;
     let mut all = Vec::new();
     for kind in ["agent", "workflow"] {
-        let request = api::GetResourcesRequest { org: connection.party.org.clone(), kind: kind.into(), name: None };
-        for document in api.get_resources(request).await.map_err(abide_api::peer_error)?.into_inner().documents_json {
-            let document: Value = from_json(document).map_err(unintelligible)?;
+        let org = connection.party.org.clone();
+        let request = api::GetResourcesRequest { org, kind: kind.into(), ..Default::default() };
+        for resource in list_all!(api.get_resources(request).resources).map_err(abide_api::peer_error)? {
+            let document = resource.into_document().map_err(unintelligible)?;
             let about = document["spec"].get("description").unwrap_or(&document["spec"]["document"]["summary"]);
             all.push(json!({"name": document["metadata"]["slug"], "kind": kind, "description": about}));
         }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use abide_api::{GetTreeRequest, ListRunsRequest, from_json};
+use abide_api::{Convert, GetTreeRequest, ListRunsRequest, ListRunsResponse};
 use abide_proto::{
     event::View,
     run::{Run, RunKind, RunState, RunTreeNode},
@@ -12,7 +12,7 @@ use clap::{
     Args,
     builder::{PossibleValuesParser, TypedValueParser},
 };
-use jiff::tz::TimeZone;
+use jiff::{ZonedDateTime, tz::TimeZone};
 use strum::VariantNames;
 use tokio::time::timeout;
 
@@ -26,6 +26,8 @@ use crate::{
     render::{local_time, tasks},
     run_ref::RunRef,
     run_report::report_with_next_steps,
+    time_span,
+    values::pairs,
     watch::{RunWatch, Update},
 };
 
@@ -37,12 +39,30 @@ pub struct RunsArgs {
     /// Only runs of this session
     #[arg(long, value_name = "ID")]
     session: Option<String>,
+    /// Only runs whose session has this metadata, such as customer=7 or end_user=ann
+    #[arg(long, value_name = "KEY=VALUE")]
+    metadata: Vec<String>,
+    /// Only runs of this agent or workflow, children too
+    #[arg(long, value_name = "NAME")]
+    agent: Option<String>,
+    /// Only runs that ended for this reason, such as BUDGET_EXCEEDED, children too
+    #[arg(long, value_name = "CODE")]
+    reason: Option<String>,
+    /// Only runs that began at this time or later, such as 2027-01-31, 2027-01-31T09:30 or 12h
+    #[arg(long, value_name = "TIME")]
+    since: Option<String>,
+    /// Only runs that began before this time, or by the end of this day
+    #[arg(long, value_name = "TIME")]
+    until: Option<String>,
     /// Also those that another run has started
     #[arg(long)]
     all: bool,
     /// At most this many, up to 1000
-    #[arg(long, default_value_t = 50)]
+    #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..=1000))]
     limit: u32,
+    /// Go on after an earlier page, which has printed this on stderr
+    #[arg(long)]
+    cursor: Option<String>,
 }
 
 #[derive(Args)]
@@ -67,16 +87,22 @@ pub struct WaitArgs {
 }
 
 pub async fn list(globals: &Globals, args: RunsArgs) -> Result<Exit> {
-    let RunsArgs { state, session, all: children, limit } = args;
+    let now = ZonedDateTime::now();
+    let time = |flag, text: Option<String>| text.map(|text| time_span::read(flag, &text, &now)).transpose();
     let request = ListRunsRequest {
         org: globals.org.clone(),
-        state: state.map(|state| state.to_string()),
-        session,
-        children,
-        before: None,
-        limit,
+        state: args.state.map(|state| state.to_string()),
+        session: args.session,
+        agent: args.agent,
+        reason: args.reason,
+        metadata: pairs("--metadata", &args.metadata)?,
+        since: time("--since", args.since)?.map(|span| span.start).into_api(),
+        until: time("--until", args.until)?.map(|span| span.end).into_api(),
+        children: args.all,
+        limit: args.limit,
+        cursor: args.cursor,
     };
-    let runs = globals.api().await?.list_runs(request).await?.into_inner().runs;
+    let ListRunsResponse { runs, next_cursor } = globals.api().await?.list_runs(request).await?.into_inner();
     let runs = runs.into_iter().map(Run::try_from).collect::<Result<Vec<_>, _>>()?;
     if globals.json {
         output::json(&runs);
@@ -97,18 +123,17 @@ pub async fn list(globals: &Globals, args: RunsArgs) -> Result<Exit> {
         };
         output::table(["RUN", "AGENT", "STATE", "STARTED", "COST", "SESSION"], runs.iter().map(row));
     }
+    if let Some(cursor) = next_cursor {
+        output::note(format_args!("For older runs, add --cursor {cursor}"));
+    }
     Ok(Exit::Done)
 }
 
 pub async fn show(globals: &Globals, run: String) -> Result<Exit> {
     let mut api = globals.api().await?;
     let run = fetch_run(&mut api, globals, run).await?;
-    let tree: RunTreeNode = from_json(
-        api.get_tree(GetTreeRequest { org: globals.org.clone(), run: run.id.to_string() })
-            .await?
-            .into_inner()
-            .tree_json,
-    )?;
+    let request = GetTreeRequest { org: globals.org.clone(), run: run.id.to_string() };
+    let tree = RunTreeNode::try_from(api.get_tree(request).await?.into_inner().tree.unwrap_or_default())?;
     if globals.json {
         output::json(&run.with_tree(&tree));
         return Ok(Exit::Done);
