@@ -20,6 +20,6 @@ RUN apt-get update \
 COPY --from=build /usr/local/bin/abide /usr/local/bin/abide
 USER 10001
 ENV ABIDE_HOME=/var/lib/abide/home ABIDE_AUTOSTART=0 ABIDE_LOG_FORMAT=json
-EXPOSE 7464 9464
+EXPOSE 7464 7468 9464
 ENTRYPOINT ["abide"]
 CMD ["worker"]

@@ -5,6 +5,7 @@
 #   export ABIDE_ADDRESS=127.0.0.1:7464,127.0.0.1:7465
 #   export ABIDE_TOKEN=$(docker compose -f deploy/compose.yaml exec -T worker-1 abide token create me --permissions admin)
 #   abide console
+#   curl -H "Authorization: Bearer $ABIDE_TOKEN" http://127.0.0.1:7468/v1/runs
 name: abide
 
 x-worker: &worker
@@ -33,10 +34,10 @@ x-worker: &worker
 services:
   worker-1:
     <<: *worker
-    ports: ["127.0.0.1:7464:7464", "127.0.0.1:7466:7466", "127.0.0.1:9464:9464"]
+    ports: ["127.0.0.1:7464:7464", "127.0.0.1:7466:7466", "127.0.0.1:7468:7468", "127.0.0.1:9464:9464"]
   worker-2:
     <<: *worker
-    ports: ["127.0.0.1:7465:7464", "127.0.0.1:9465:9464"]
+    ports: ["127.0.0.1:7465:7464", "127.0.0.1:7469:7468", "127.0.0.1:9465:9464"]
 
   temporal:
     image: temporalio/temporal:1.7.0
@@ -74,6 +75,9 @@ configs:
       [console]
       listen = "0.0.0.0:7466"
       url = "http://127.0.0.1:7466"
+      [http]
+      listen = "0.0.0.0:7468"
+      url = "http://127.0.0.1:7468"
       [api]
       listen = "0.0.0.0:7464"
       behind_tls_proxy = true  # there is none, and the port is published on loopback only

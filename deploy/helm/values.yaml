@@ -38,6 +38,10 @@ tls:
   secretName: ""
   behindProxy: false
 
+# The Service has the API over HTTP on port 7468, with the TLS settings above. These are the keys of `[http]` in config.toml,
+# such as `url: https://api.example.com` and `cors_origins: [https://shop.example.com]`. End users' own logins need `url`.
+http: {}
+
 # Such as https://abide.example.com. With it, the Service has the console on port 7466, for a proxy of yours that provides TLS.
 consoleUrl: ""
 

@@ -123,21 +123,24 @@ fn the_use_cases_do_not_know_grpc() {
 
 #[test]
 fn the_api_knows_no_front_end() {
-    Workspace::read().assert_never_reaches("abide-service", &["abide-cli", "abide-console", "abide-mcp-server"]);
+    Workspace::read().assert_never_reaches("abide-service", &["abide-chat", "abide-cli", "abide-console", "abide-http", "abide-mcp-server"]);
 }
 
 #[test]
 fn front_ends_see_only_the_api_and_the_documents() {
     let workspace = Workspace::read();
     let mut allowed = workspace.crates_under("proto");
-    for name in ["abide-console", "abide-mcp-server"] {
+    for name in ["abide-console", "abide-http", "abide-mcp-server"] {
         workspace.assert_own_dependencies_are_among(name, &allowed);
     }
+    let mut beside_http = allowed.clone();
+    beside_http.extend(["abide-http"]);
+    workspace.assert_own_dependencies_are_among("abide-chat", &beside_http);
     // The command line also starts `abide mcp`, and fetches and reads the plugins that it pushes.
     allowed.extend(["abide-mcp-server", "abide-git", "abide-plugin"]);
     workspace.assert_own_dependencies_are_among("abide-cli", &allowed);
 
-    for name in ["abide-cli", "abide-console", "abide-mcp-server"] {
+    for name in ["abide-chat", "abide-cli", "abide-console", "abide-http", "abide-mcp-server"] {
         workspace.assert_never_reaches(name, &["abide-store", "temporalio-*"]);
     }
 }

@@ -15,4 +15,4 @@ mod security;
 mod workflows;
 mod workspaces;
 
-use fixtures::{clinic, coder, flows, shop};
+use fixtures::{clinic, coder, flows, http_api, shop};

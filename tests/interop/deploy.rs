@@ -57,7 +57,7 @@ async fn a_real_docker_engine_takes_each_step_twice() {
 }
 
 fn on_loopback(config: &str) -> String {
-    [7464, 7466, 7467, 9464]
+    [7464, 7466, 7467, 7468, 9464]
         .iter()
         .fold(config.into(), |config, port| config.replace(&format!("0.0.0.0:{port}"), "127.0.0.1:0"))
 }
@@ -109,6 +109,7 @@ async fn a_worker_with_the_charts_settings_and_rights_makes_stops_and_removes_sa
     let (_servers, config_for) = kubernetes(&stack).await;
     let values = "image=abide:1,temporal.address=temporal:7233,blobUrl=s3://abide,tls.secretName=tls,sandbox.storageClass=fast,imagePullSecret=pull,\
                   consoleUrl=https://abide.example,webhooks=true,temporal.ui=https://temporal.example,\
+                  http.url=https://api.example,http.cors_origins[0]=https://shop.example,http.max_streams=1000,\
                   extraVolumes[0].name=ca,extraVolumes[0].secret.secretName=ca,extraVolumeMounts[0].name=ca,extraVolumeMounts[0].mountPath=/ca";
     tool(&stack, &format!("helm lint --strict {DEPLOY}/helm --set {values}")).await.exits(0);
     tool(&stack, &format!("helm --kubeconfig admin.conf install abide {DEPLOY}/helm --set {values}")).await.exits(0);
@@ -133,6 +134,7 @@ async fn a_worker_with_the_charts_settings_and_rights_makes_stops_and_removes_sa
         ["https://abide.example", "https://temporal.example"]
     );
     assert!(status["webhooks_address"].is_string());
+    assert_eq!(status["http"], "https://api.example");
     for (what, answer) in [
         ("get secrets -n abide-sandboxes", "no\n"),
         ("create deployments", "no\n"),

@@ -1,12 +1,15 @@
 //! abide against real programs and other people's files. `tests/interop/run` installs them, and runs this.
 
+mod bridge;
 mod browser;
+mod chat;
 mod cluster;
 mod conformance;
 mod console;
 mod data;
 mod deploy;
 mod harnesses;
+mod http_clients;
 mod jq;
 mod local_model;
 mod mcp_server;

@@ -25,6 +25,12 @@ listen = "0.0.0.0:7466"
 url = {{ quote . }}
 {{- end }}
 
+[http]
+listen = "0.0.0.0:7468"
+{{- range $key, $value := .Values.http }}
+{{ $key }} = {{ toJson $value }}
+{{- end }}
+
 [api]
 listen = "0.0.0.0:7464"
 {{- if .Values.tls.secretName }}

@@ -60,6 +60,7 @@ spec:
             {{- end }}
           ports:
             - {name: grpc, containerPort: 7464}
+            - {name: http, containerPort: 7468}
             - {name: metrics, containerPort: 9464}
           startupProbe:
             httpGet: {path: /healthz, port: metrics}
@@ -106,6 +107,7 @@ spec:
   selector: {{- include "abide.selector" . | nindent 4 }}
   ports:
     - {name: grpc, port: 7464, targetPort: grpc}
+    - {name: {{ if .Values.tls.secretName }}https{{ else }}http{{ end }}, port: 7468, targetPort: http}
     {{- if .Values.consoleUrl }}
     - {name: console, port: 7466}
     {{- end }}
@@ -132,5 +134,5 @@ spec:
     matchLabels: {{- include "abide.selector" . | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    - ports: [{port: 7464}, {port: 7466}, {port: 7467}, {port: 9464}]
+    - ports: [{port: 7464}, {port: 7466}, {port: 7467}, {port: 7468}, {port: 9464}]
 {{- end }}

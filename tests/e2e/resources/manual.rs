@@ -273,12 +273,15 @@ async fn on_a_cluster(reader: &mut Reader) {
     })
     .await;
 
+    reader.types("end-users", "abide token create ann", &[], 0).await;
+    reader.types("end-users", "abide token create backend", &[], 0).await;
     let token = reader.types("access", "abide token create", &[], 0).await.stdout;
     let status = reader.shell("abide status --json").await.json();
     let values =
         [("https://abide.example.com:7464", status["api_address"].as_str().unwrap()), ("abide_…", token.trim())];
     reader.exports("access", "ABIDE_ADDRESS", &values);
     reader.types("access", "abide inbox", &[], 0).await;
+    reader.types("inbox", "abide inbox", &[], 0).await;
 }
 
 #[test]
@@ -324,7 +327,7 @@ async fn a_worker_starts_with_all_the_settings_in_the_manual() {
     Authority::generate().install(&stack);
     let (mut config, mut models) = (toml::Table::new(), toml::Table::new());
     for block in pages().iter().flat_map(|(page, _)| blocks(page, "toml")) {
-        let block = ["0.0.0.0:9464", "0.0.0.0:7464", "0.0.0.0:7466"]
+        let block = ["0.0.0.0:9464", "0.0.0.0:7464", "0.0.0.0:7466", "0.0.0.0:7468"]
             .iter()
             .fold(block, |block, address| block.replace(address, "127.0.0.1:0"))
             .replace("/etc/abide/tls.crt", "cert.pem")

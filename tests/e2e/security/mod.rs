@@ -3,4 +3,6 @@
 mod access;
 mod console;
 mod egress;
+mod end_users;
+mod http;
 pub mod secrets;

@@ -13,6 +13,9 @@ pub trait WorkerInfo: Send + Sync {
     /// Returns the console's origin, or None if this worker serves no console.
     fn console_address(&self) -> Option<String>;
 
+    /// Returns the base address of the API over HTTP, or None if that is not served.
+    fn http_address(&self) -> Option<String>;
+
     /// Whether it listens for the webhooks of channels and triggers.
     fn receives_webhooks(&self) -> bool;
 }

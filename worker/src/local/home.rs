@@ -80,6 +80,11 @@ impl Home {
         self.0.join("run/console.address")
     }
 
+    /// Holds the address on loopback at which the API was last served over HTTP.
+    pub fn http_file(&self) -> PathBuf {
+        self.0.join("run/http.address")
+    }
+
     pub fn dev_server_folder(&self) -> PathBuf {
         self.0.join("temporal")
     }

@@ -13,7 +13,11 @@ use tonic::Status;
 use super::Temporal;
 use crate::{
     history,
-    local::{config::ConsoleConfig, dev_server::DevServer, home::Home},
+    local::{
+        config::{ConsoleConfig, HttpConfig},
+        dev_server::DevServer,
+        home::Home,
+    },
 };
 
 pub struct ThisWorker {
@@ -25,6 +29,9 @@ pub struct ThisWorker {
     pub metrics_address: Option<String>,
     pub webhooks_address: Option<String>,
     pub console: Arc<ConsoleConfig>,
+    pub http: Arc<HttpConfig>,
+    /// The base address of the API over HTTP when this worker started.
+    pub http_address: Option<String>,
     pub temporal_ui: Option<String>,
 }
 
@@ -47,11 +54,16 @@ impl WorkerInfo for ThisWorker {
             metrics_address: self.metrics_address.clone(),
             webhooks_address: self.webhooks_address.clone(),
             console_address: self.console_address(),
+            http_address: self.http_address(),
         }
     }
 
     fn console_address(&self) -> Option<String> {
         self.console.address(&self.home)
+    }
+
+    fn http_address(&self) -> Option<String> {
+        self.http.default_address(&self.home).or(self.http_address.clone())
     }
 
     fn receives_webhooks(&self) -> bool {

@@ -1,16 +1,20 @@
 //! The worker process: Temporal's workers, the API, and the loops between the store and Temporal.
 
 mod api_access;
+mod approval_posts;
 mod availability;
 mod console;
 mod fail_over;
+mod http;
 mod listeners;
+mod login_pages;
 mod monitor;
 mod notifier;
 mod outbox;
 mod pairing;
 mod pollers;
 mod reconciler;
+mod retention;
 mod schedules;
 mod temporal;
 mod temporal_settings;
@@ -92,10 +96,15 @@ async fn serve(home: &Home, options: &Options, is_leader: bool, stopping: &Cance
     let console = Arc::new(config.console()?);
     let temporal_ui = config.temporal_ui()?;
     let console_listener = if is_leader { console.bind(home).await? } else { None };
+    let http_config = Arc::new(config.http()?);
+    let configured_http = http_config.bind_configured(&config.api, home.path()).await?;
+    let default_http = if is_leader { http_config.bind_default(home).await? } else { None };
+    let http_address = configured_http.as_ref().map(|bound| bound.url.clone()).or(http_config.default_address(home));
     let webhooks = webhooks::Listener::bind(config.webhooks_listen).await?;
     let store = open_store(home).await?;
     let mut settings = config.settings(home, &store).await?;
     let mut endings = store.endings();
+    reconciler::repair_inbox(&store).await;
     let (monitor, telemetry) = match config.metrics_listen {
         Some(address) => Some(monitor::Monitor::bind(address).await?),
         None => None,
@@ -137,6 +146,9 @@ async fn serve(home: &Home, options: &Options, is_leader: bool, stopping: &Cance
     tasks.spawn(outbox::deliver(store.clone(), temporal.clone()));
     tasks.spawn(fail_over::run(store.clone(), temporal.clone(), activities.clone()));
     tasks.spawn(reconciler::run(store.clone(), temporal.clone()));
+    tasks.spawn(retention::apply(store.clone(), temporal.clone()));
+    tasks.spawn(retention::remove_leftovers(runs.clone()));
+    tasks.spawn(reconciler::keep_repairing_inbox(store.clone()));
     tasks.spawn(schedules::follow_zone_rules(store.clone(), temporal.clone()));
     tasks.spawn(temporal.clone().supervise(home.clone(), store.clone()));
     if let Some(count) = temporal.progress_count.clone() {
@@ -144,6 +156,7 @@ async fn serve(home: &Home, options: &Options, is_leader: bool, stopping: &Cance
     }
 
     let run_url = config.run_url.clone().or(console.address(home).map(|address| address + "/runs/{run}"));
+    tasks.spawn(approval_posts::send(runs.clone(), run_url.clone()));
     let workers_webhook = notify.as_ref().and_then(|notify| notify.webhook.clone());
     tasks
         .spawn(notifier::Notifier { store: store.clone(), executor: executor.clone(), run_url, workers_webhook }.run());
@@ -158,12 +171,18 @@ async fn serve(home: &Home, options: &Options, is_leader: bool, stopping: &Cance
         metrics_address: monitor.as_ref().map(|monitor| monitor.url.clone()),
         webhooks_address: webhooks.as_ref().map(|listener| listener.url.clone()),
         console: console.clone(),
+        http: http_config.clone(),
+        http_address: http_address.clone(),
         temporal_ui,
     };
     let ready = serde_json::json!({
         "running": true, "pid": std::process::id(), "temporal_address": temporal.address,
         "api_address": worker.api_address, "metrics_address": worker.metrics_address, "webhooks_address": worker.webhooks_address,
+        "http": http_address,
     });
+    if let Some(address) = &http_address {
+        store.set_login_pages(format!("{address}/login"));
+    }
     let api = Api {
         store: store.clone(),
         runs: runs.clone(),
@@ -172,7 +191,6 @@ async fn serve(home: &Home, options: &Options, is_leader: bool, stopping: &Cance
         worker: Arc::new(worker),
         bearer: Bearer::owner(config.owner()),
         executor,
-        logins: Arc::default(),
         stopping: stopping.clone(),
     };
     if let Some(tcp) = tcp {
@@ -188,12 +206,14 @@ async fn serve(home: &Home, options: &Options, is_leader: bool, stopping: &Cance
         tasks.spawn(monitor.serve(api.clone()));
     }
     if let Some(webhooks) = webhooks {
-        tasks.spawn(webhooks.serve(runs, activities.clone()));
+        tasks.spawn(webhooks.serve(api.clone()));
     }
     if let Some(path) = &options.listen {
         tasks.spawn(serve_socket(listeners::bind_own_socket(path).await?, api.clone(), token.clone()));
     }
+    tasks.spawn(http::serve(configured_http, api.clone(), token.clone()));
     if is_leader {
+        tasks.spawn(http::serve(default_http, api.clone(), token.clone()));
         tasks.spawn(console::serve(console_listener, api.clone()));
         tasks.spawn(serve_socket(bind_socket(&home.socket()?)?, api, token));
     } else {
@@ -202,7 +222,8 @@ async fn serve(home: &Home, options: &Options, is_leader: bool, stopping: &Cance
         tasks.spawn(async move {
             let _lock = become_leader(&home).await?;
             let pages = console::serve(console.bind(&home).await?, api.clone());
-            tokio::try_join!(pages, serve_socket(bind_socket(&home.socket()?)?, api, token)).map(drop)
+            let requests = http::serve(http_config.bind_default(&home).await?, api.clone(), token.clone());
+            tokio::try_join!(pages, requests, serve_socket(bind_socket(&home.socket()?)?, api, token)).map(drop)
         });
     }
     tracing::info!(home = %home.path().display(), temporal = temporal.address, "{READY_MESSAGE}");

@@ -38,13 +38,14 @@ pub fn print_status(globals: &Globals, endpoint: &ApiEndpoint, status: &GetStatu
         metrics_address,
         console_address,
         webhooks_address,
+        http_address,
     } = status;
     if globals.json {
         return output::json(&json!({
             "running": true, "pid": pid, "version": version, "build": build, "home": stack.map(|stack| stack.home().to_string_lossy()),
             "temporal_address": temporal_address, "temporal_namespace": temporal_namespace, "temporal_ui": temporal_ui,
             "dev_server_pid": dev_server_pid, "outage": outage, "api_address": api_address, "metrics_address": metrics_address,
-            "console_address": console_address, "webhooks_address": webhooks_address,
+            "console_address": console_address, "webhooks_address": webhooks_address, "http": http_address,
         }));
     }
     let dev_server = dev_server_pid.map(|pid| format!(" (the dev server, process {pid})")).unwrap_or_default();
@@ -54,6 +55,7 @@ pub fn print_status(globals: &Globals, endpoint: &ApiEndpoint, status: &GetStatu
         ("temporal", Some(format!("{temporal_address}, namespace {temporal_namespace}{dev_server}"))),
         ("outage", outage.clone()),
         ("api", api_address.clone()),
+        ("http", http_address.clone()),
         ("metrics", metrics_address.clone()),
         ("console", console_address.clone()),
         (

@@ -26,7 +26,7 @@ pub struct ApiConfig {
     pub listen: Option<SocketAddr>,
     tls_cert: Option<PathBuf>,
     tls_key: Option<PathBuf>,
-    behind_tls_proxy: bool,
+    pub(super) behind_tls_proxy: bool,
 }
 
 /// A port that is bound, and not yet served.
@@ -43,33 +43,46 @@ impl ApiConfig {
         let Some(address) = self.listen else { return Ok(None) };
         let server =
             Server::builder().http2_keepalive_interval(Some(KEEPALIVE)).http2_keepalive_timeout(Some(KEEPALIVE));
-        let tls = match (&self.tls_cert, &self.tls_key) {
-            (Some(certificate), Some(key)) => Some(reloading_acceptor(IdentityFiles {
-                certificate: Pem::file("`api.tls_cert`", home.join(certificate)),
-                key: Pem::file("`api.tls_key`", home.join(key)),
-            })?),
-            (None, None) if address.ip().is_loopback() || self.behind_tls_proxy => None,
-            _ => bail!(
-                "on {address}, tokens would travel in the clear; set both `api.tls_cert` and `api.tls_key`, or `api.behind_tls_proxy = true`"
-            ),
-        };
+        let tls = self.tls_for(address, home, &[b"h2"])?;
         let listener = TcpListener::bind(address)
             .await
             .with_context(|| format!("cannot listen on {address}, which is `api.listen`"))?;
         let scheme = if tls.is_some() { "https" } else { "http" };
         Ok(Some(BoundApi { url: format!("{scheme}://{}", listener.local_addr()?), listener, server, tls }))
     }
+
+    /// Returns None if the address can do without TLS. `protocols` are those that the acceptor offers by ALPN.
+    pub(super) fn tls_for(
+        &self,
+        address: SocketAddr,
+        home: &Path,
+        protocols: &'static [&'static [u8]],
+    ) -> Result<Option<Reloading<TlsAcceptor>>> {
+        match (&self.tls_cert, &self.tls_key) {
+            (Some(certificate), Some(key)) => {
+                let identity = IdentityFiles {
+                    certificate: Pem::file("`api.tls_cert`", home.join(certificate)),
+                    key: Pem::file("`api.tls_key`", home.join(key)),
+                };
+                reloading_acceptor(identity, protocols).map(Some)
+            }
+            (None, None) if address.ip().is_loopback() || self.behind_tls_proxy => Ok(None),
+            _ => bail!(
+                "on {address}, tokens would travel in the clear; set both `api.tls_cert` and `api.tls_key`, or `api.behind_tls_proxy = true`"
+            ),
+        }
+    }
 }
 
-fn reloading_acceptor(identity: IdentityFiles) -> Result<Reloading<TlsAcceptor>> {
-    let acceptor = Reloading::new(TlsFiles { authority: None, identity: Some(identity) }, |certificates| {
+fn reloading_acceptor(identity: IdentityFiles, protocols: &'static [&'static [u8]]) -> Result<Reloading<TlsAcceptor>> {
+    let acceptor = Reloading::new(TlsFiles { authority: None, identity: Some(identity) }, move |certificates| {
         let identity = certificates.identity.as_ref().expect("the files name an identity");
         let mut config = ServerConfig::builder_with_provider(crypto_provider())
             .with_safe_default_protocol_versions()
             .map_err(|error| error.to_string())?
             .with_no_client_auth()
             .with_cert_resolver(Arc::new(SingleCertAndKey::from(identity.certified_key.clone())));
-        config.alpn_protocols = vec![b"h2".to_vec()];
+        config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
         Ok(TlsAcceptor::from(Arc::new(config)))
     });
     acceptor.map_err(anyhow::Error::msg)

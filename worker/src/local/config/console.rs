@@ -1,12 +1,13 @@
 //! `[console]` in `config.toml`, which says where the console listens, and under which address browsers know it.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use tokio::net::TcpListener;
 use url::Url;
 
+use super::ports;
 use crate::local::home::Home;
 
 #[derive(Clone, Default, Deserialize)]
@@ -47,7 +48,7 @@ impl ConsoleConfig {
         if !self.is_on() {
             return None;
         }
-        let url = self.url.clone().or_else(|| Some(format!("http://{}", last_bound(home)?)))?;
+        let url = self.url.clone().or_else(|| Some(format!("http://{}", ports::last_bound(&home.console_file())?)))?;
         Some(Url::parse(&url).ok()?.origin().ascii_serialization())
     }
 
@@ -61,24 +62,14 @@ impl ConsoleConfig {
                 .await
                 .with_context(|| format!("cannot listen on {address}, which is `console.listen`"))?,
             None => {
-                let ports = [last_bound(home).map_or(0, |address| address.port()), 0];
-                let addresses = ports.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
-                TcpListener::bind(&addresses[..]).await.context("the console cannot listen on loopback")?
+                ports::bind_as_before(&home.console_file()).await.context("the console cannot listen on loopback")?
             }
         };
-        let address = listener.local_addr()?;
-        if last_bound(home) != Some(address) {
-            let file = home.console_file();
-            std::fs::write(&file, address.to_string()).with_context(|| format!("cannot write {}", file.display()))?;
-        }
+        ports::save_address(&home.console_file(), &listener)?;
         Ok(Some(listener))
     }
 
     fn is_on(&self) -> bool {
         self.listen.is_some() || !self.in_cloud
     }
-}
-
-fn last_bound(home: &Home) -> Option<SocketAddr> {
-    std::fs::read_to_string(home.console_file()).ok()?.parse().ok()
 }

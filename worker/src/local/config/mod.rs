@@ -2,6 +2,8 @@
 
 mod api;
 mod console;
+mod http;
+mod ports;
 mod sandboxes;
 
 use std::{
@@ -30,7 +32,11 @@ use self::{
     api::ApiConfig,
     sandboxes::{Kind, SandboxConfig},
 };
-pub use self::{api::BoundApi, console::ConsoleConfig};
+pub use self::{
+    api::BoundApi,
+    console::ConsoleConfig,
+    http::{BoundHttp, HttpConfig},
+};
 use crate::{env, local::home::Home};
 
 #[derive(Default, Deserialize)]
@@ -56,6 +62,7 @@ pub struct Config {
     pub pin_runs: bool,
     pub api: ApiConfig,
     console: ConsoleConfig,
+    http: HttpConfig,
     pub webhooks_listen: Option<SocketAddr>,
     temporal_ui: Option<String>,
     pub metrics_listen: Option<SocketAddr>,
@@ -88,6 +95,7 @@ impl Config {
         self.install_egress_guard()?;
         self.notify()?;
         self.console()?;
+        self.http()?;
         self.temporal_ui()?;
         self.check_sandbox_driver()?;
         self.registry_with_classifier(home)
@@ -117,6 +125,10 @@ impl Config {
         let mut console = self.console.clone();
         console.in_cloud = self.mode == Mode::Cloud;
         console.check().map(|()| console)
+    }
+
+    pub fn http(&self) -> Result<HttpConfig> {
+        self.http.checked(self.mode == Mode::Cloud)
     }
 
     pub fn temporal_ui(&self) -> Result<Option<String>> {
