@@ -1,5 +1,5 @@
 # The Slack app for an AgentChannel. See docs/channels.md.
-# Change the two names and the address, and paste this at https://api.slack.com/apps, under "From a manifest".
+# Change the two names and the two addresses, and paste this at https://api.slack.com/apps, under "From a manifest".
 display_information:
   name: Receptionist
 features:
@@ -16,6 +16,10 @@ settings:
   event_subscriptions:
     request_url: https://YOUR-HOST/channels/default/NAME
     bot_events: [app_mention, message.im]
+  # Clicks on approvals' buttons go to the same address.
+  interactivity:
+    is_enabled: true
+    request_url: https://YOUR-HOST/channels/default/NAME
   # abide takes events by webhook, and does not renew a token.
   socket_mode_enabled: false
   token_rotation_enabled: false

@@ -15,6 +15,7 @@ mod model;
 mod provider_rules;
 pub mod services;
 mod shared_temporal;
+mod slack_blocks;
 mod stack;
 mod tls;
 mod tools;

@@ -21,7 +21,7 @@ use axum::{
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use crate::{Gate, serve, within};
+use crate::{Gate, serve, slack_blocks::error_in_blocks, within};
 
 const NUMBER_ID: &str = "100000000000001";
 const ACCOUNT_ID: &str = "200000000000002";
@@ -53,6 +53,8 @@ struct Inner {
     accepted: AtomicUsize,
     /// Where WhatsApp posts its receipts.
     webhook: Mutex<Option<String>>,
+    /// Slack's messages as its users see them now, each with its conversation's id and its `ts`. An ephemeral one has a `user`.
+    shown_in_slack: watch::Sender<Vec<Value>>,
 }
 
 /// A webhook, signed.
@@ -74,7 +76,9 @@ impl Messenger {
             .route(&format!("/v26.0/{ACCOUNT_ID}/message_templates"), get(templates))
             .route(&format!("/v26.0/{}", Self::PDF_ID), get(media))
             .route(&format!("/files/{}", Self::PDF_ID), get(file))
-            .route("/api/chat.postMessage", post(slack_message));
+            .route("/api/chat.postMessage", post(slack_message))
+            .route("/api/chat.update", post(slack_update))
+            .route("/api/chat.postEphemeral", post(slack_ephemeral_message));
         Self { url: serve(router.with_state(state.clone())).await, state }
     }
 
@@ -132,6 +136,15 @@ spec: {{{common}, environment_refs: [apps], slack: {{base_url: '{url}/api'}}}}
     /// Waits for this many.
     pub async fn await_sent(&self, count: usize) -> Vec<Value> {
         within("a message", self.state.sent.subscribe().wait_for(|sent| sent.len() >= count)).await.unwrap().clone()
+    }
+
+    /// Waits until Slack shows a message whose JSON has all of these texts, and returns the newest such message.
+    pub async fn shown_in_slack(&self, texts: &[&str]) -> Value {
+        let fits = |message: &Value| texts.iter().all(|text| message.to_string().contains(text));
+        let mut shown = self.state.shown_in_slack.subscribe();
+        let what = format!("a message with {texts:?}");
+        let shown = within(&what, shown.wait_for(|shown| shown.iter().any(fits))).await.unwrap();
+        shown.iter().rfind(|message| fits(message)).unwrap().clone()
     }
 
     /// For one send, after those that have been planned.
@@ -209,7 +222,30 @@ impl Posting {
     }
 
     pub fn slack(envelope: Value, age_seconds: i64) -> Self {
-        let (body, at) = (envelope.to_string(), jiff::Timestamp::now().as_second() - age_seconds);
+        Self::signed_by_slack(envelope.to_string(), age_seconds)
+    }
+
+    /// A user's click on the button with this label. Returns `None` if the message has no such button.
+    pub fn slack_click(message: &Value, label: &str, user: &str) -> Option<Self> {
+        let block = message["blocks"].as_array()?.iter().find(|block| block["type"] == "actions")?;
+        let mut action = block["elements"].as_array()?.iter().find(|button| button["text"]["text"] == label)?.clone();
+        action["block_id"] = "b1".into();
+        action["action_ts"] = format!("{}.000001", jiff::Timestamp::now().as_second()).into();
+        let container =
+            json!({"type": "message", "message_ts": message["ts"], "channel_id": message["channel"], "is_ephemeral": false});
+        let payload = json!({
+            "type": "block_actions", "api_app_id": "A1", "team": {"id": "T1", "domain": "clinic"}, "trigger_id": "1.2.3",
+            "user": {"id": user, "username": "somebody", "team_id": "T1"}, "container": container,
+            "channel": {"id": message["channel"], "name": "approvals"}, "message": message, "actions": [action],
+        });
+        let form = url::form_urlencoded::Serializer::new(String::new()).append_pair("payload", &payload.to_string()).finish();
+        let mut posting = Self::signed_by_slack(form, 0);
+        posting.headers.push(("content-type", "application/x-www-form-urlencoded".into()));
+        Some(posting)
+    }
+
+    fn signed_by_slack(body: String, age_seconds: i64) -> Self {
+        let at = jiff::Timestamp::now().as_second() - age_seconds;
         let signature = format!("v0={}", sign(&format!("v0:{at}:{body}")));
         Self { headers: vec![("x-slack-request-timestamp", at.to_string()), ("x-slack-signature", signature)], body }
     }
@@ -228,7 +264,10 @@ impl Posting {
 
     async fn send(&self, url: &str) -> reqwest::Result<reqwest::Response> {
         let client = reqwest::Client::builder().tls_certs_only([]).build()?;
-        let request = client.post(url).header("content-type", "application/json").body(self.body.clone());
+        let mut request = client.post(url).body(self.body.clone());
+        if self.headers.iter().all(|(name, _)| *name != "content-type") {
+            request = request.header("content-type", "application/json");
+        }
         self.headers.iter().fold(request, |request, (name, value)| request.header(*name, value)).send().await
     }
 }
@@ -260,6 +299,12 @@ impl Inner {
         match late_error {
             Some(code) => self.failures.send_modify(|failures| failures.push(failed_status(&message, &receipt, code))),
             None => self.sent.send_modify(|sent| sent.push(message.clone())),
+        }
+        if receipt["ts"].is_string() {
+            let mut shown = message.clone();
+            shown["channel"] = receipt["channel"].clone();
+            shown["ts"] = receipt["ts"].clone();
+            self.shown_in_slack.send_modify(|all| all.push(shown));
         }
         if let Some(gate) = hold {
             gate.pass().await;
@@ -368,17 +413,73 @@ async fn templates(
     Json(json!({"data": all.into_iter().skip(from).take(PAGE).collect::<Value>(), "paging": paging})).into_response()
 }
 
-async fn slack_message(State(state): State<Arc<Inner>>, headers: HeaderMap, Json(message): Json<Value>) -> Response {
-    let error = match () {
-        () if has_expired_token(&headers) => "token_expired",
-        () if !has_token(&headers) => "invalid_auth",
-        () if !message["channel"].as_str().is_some_and(|id| id.starts_with(['C', 'D', 'U', '#'])) => {
-            "channel_not_found"
-        }
-        () if message["text"].as_str().is_none_or(str::is_empty) => "no_text",
-        () => {
-            return state.take(message.clone(), json!({"ok": true, "channel": message["channel"], "ts": "1.1"})).await;
-        }
-    };
+/// Returns the error that all of Slack's methods for messages give for this request.
+fn error_in_slack_request(headers: &HeaderMap, message: &Value) -> Option<&'static str> {
+    if has_expired_token(headers) {
+        Some("token_expired")
+    } else if !has_token(headers) {
+        Some("invalid_auth")
+    } else if !message["channel"].as_str().is_some_and(|id| id.starts_with(['C', 'D', 'U', '#'])) {
+        Some("channel_not_found")
+    } else if message["text"].as_str().is_none_or(str::is_empty) {
+        Some("no_text")
+    } else {
+        error_in_blocks(&message["blocks"])
+    }
+}
+
+fn slack_error(error: &str) -> Response {
     Json(json!({"ok": false, "error": error})).into_response()
+}
+
+async fn slack_message(State(state): State<Arc<Inner>>, headers: HeaderMap, Json(message): Json<Value>) -> Response {
+    if let Some(error) = error_in_slack_request(&headers, &message) {
+        return slack_error(error);
+    }
+    // Slack answers with the conversation's id, also for a `#name` or a user's id.
+    let conversation = match message["channel"].as_str().unwrap().split_at(1) {
+        ("#", name) => format!("C{}", name.to_uppercase()),
+        ("U", user) => format!("D{user}"),
+        (kind, rest) => format!("{kind}{rest}"),
+    };
+    let ts = format!("1700000000.{:06}", state.accepted.fetch_add(1, Ordering::Relaxed));
+    state.take(message, json!({"ok": true, "channel": conversation, "ts": ts})).await
+}
+
+async fn slack_update(State(state): State<Arc<Inner>>, headers: HeaderMap, Json(update): Json<Value>) -> Response {
+    if let Some(error) = error_in_slack_request(&headers, &update) {
+        return slack_error(error);
+    }
+    if update["channel"].as_str().unwrap().starts_with(['#', 'U']) {
+        return slack_error("channel_not_found");
+    }
+    if update["text"].as_str().unwrap().chars().count() > 4000 {
+        return slack_error("msg_too_long");
+    }
+    let is_updated = state.shown_in_slack.send_if_modified(|shown| {
+        let is_meant = |message: &Value| message["channel"] == update["channel"] && message["ts"] == update["ts"];
+        let Some(message) = shown.iter_mut().find(|message| is_meant(message)) else { return false };
+        message["text"] = update["text"].clone();
+        message["blocks"] = update["blocks"].clone();
+        true
+    });
+    if !is_updated {
+        return slack_error("message_not_found");
+    }
+    Json(json!({"ok": true, "channel": update["channel"], "ts": update["ts"]})).into_response()
+}
+
+async fn slack_ephemeral_message(
+    State(state): State<Arc<Inner>>,
+    headers: HeaderMap,
+    Json(message): Json<Value>,
+) -> Response {
+    if let Some(error) = error_in_slack_request(&headers, &message) {
+        return slack_error(error);
+    }
+    if !message["user"].as_str().is_some_and(|id| id.starts_with(['U', 'W'])) {
+        return slack_error("user_not_in_channel");
+    }
+    state.shown_in_slack.send_modify(|shown| shown.push(message));
+    Json(json!({"ok": true, "message_ts": "1700000001.000001"})).into_response()
 }

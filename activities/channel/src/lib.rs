@@ -1,10 +1,12 @@
-//! WhatsApp's Cloud API and Slack's Web API: sending, templates, and reading their webhooks.
+//! WhatsApp's Cloud API and Slack's Web API: sending, templates, approvals, and reading their webhooks.
 //!
 //! Neither takes an idempotency key. So a message counts as not sent only where the provider says why it turned it away.
 
+mod approval_message;
 mod files;
 mod http;
 mod slack;
+mod slack_approvals;
 pub mod standard_webhooks;
 mod template;
 pub mod trigger_signatures;
@@ -22,6 +24,7 @@ use abide_proto::{
     placeholders::Values,
 };
 use abide_rules::senders::{AddressChange, Contact};
+pub use approval_message::{ApprovalClick, ApprovalMessage, PostedMessage};
 use aws_lc_rs::hmac;
 use jiff::Timestamp;
 use reqwest::header::HeaderMap;
@@ -64,6 +67,7 @@ pub enum WebhookEvent {
         provider_id: String,
     },
     Undelivered(FailureReport),
+    ApprovalClick(ApprovalClick),
 }
 
 /// A message that a person has sent to the channel.
@@ -124,11 +128,7 @@ impl ChannelClient {
                 Err(SendError::Refused("Slack has no templates; send `text`".into()))
             }
         };
-        sent.map_err(|send_error| match send_error {
-            SendError::Deferred(why, wait) => SendError::Deferred(self.masked(&why), wait),
-            SendError::Refused(why) => SendError::Refused(self.masked(&why)),
-            SendError::Lost(why) => SendError::Lost(self.masked(&why)),
-        })
+        sent.map_err(|error| self.masked_error(error))
     }
 
     /// Lists the approved templates, sorted by name and language.
@@ -181,6 +181,14 @@ impl ChannelClient {
             return Err(SendError::Deferred(format!("the channel's {key} has characters that no token has"), None));
         }
         Ok(token)
+    }
+
+    fn masked_error(&self, error: SendError) -> SendError {
+        match error {
+            SendError::Deferred(why, wait) => SendError::Deferred(self.masked(&why), wait),
+            SendError::Refused(why) => SendError::Refused(self.masked(&why)),
+            SendError::Lost(why) => SendError::Lost(self.masked(&why)),
+        }
     }
 
     fn masked(&self, text: &str) -> String {

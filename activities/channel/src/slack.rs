@@ -1,4 +1,4 @@
-//! Slack: `chat.postMessage`, and the Events API.
+//! Slack: calls of its Web API, and the webhooks with its events and interactions.
 
 use abide_proto::channel::Address;
 use jiff::Timestamp;
@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use url::Url;
 
 use crate::{
-    ChannelClient, IncomingFile, IncomingMessage, SendError, WebhookEvent, WebhookRejection, error_from_status, header,
+    ApprovalClick, ChannelClient, IncomingFile, IncomingMessage, SendError, WebhookEvent, WebhookRejection,
+    error_from_status, header,
     http::{CLIENT, ProviderResponse, exchange},
     items, text,
 };
@@ -47,19 +48,24 @@ pub(crate) fn own_base_url(client: &ChannelClient) -> Option<&str> {
 }
 
 pub(crate) async fn send(client: &ChannelClient, to: &Address, message_text: &str) -> Result<(), SendError> {
-    // Otherwise `<!channel>` would be a mention, and Slack would fetch whatever address a model writes.
-    let message_text = ENTITIES
-        .iter()
-        .fold(message_text.to_owned(), |message_text, (sign, entity)| message_text.replace(sign, entity));
-    let mut body = json!({"channel": to.recipient, "text": message_text, "mrkdwn": false, "unfurl_links": false, "unfurl_media": false});
+    // Otherwise Slack would fetch whatever address a model writes.
+    let mut body = json!({"channel": to.recipient, "text": escape(message_text), "mrkdwn": false, "unfurl_links": false, "unfurl_media": false});
     if let Some(thread) = &to.thread {
         body["thread_ts"] = thread.as_str().into();
     }
+    outcome(&call(client, "chat.postMessage", &body).await?)
+}
+
+/// Without this, `<!channel>` in a message's `text` would be a mention.
+pub(crate) fn escape(message_text: &str) -> String {
+    ENTITIES.iter().fold(message_text.to_owned(), |message_text, (sign, entity)| message_text.replace(sign, entity))
+}
+
+pub(crate) async fn call(client: &ChannelClient, method: &str, body: &Value) -> Result<ProviderResponse, SendError> {
     let base = own_base_url(client).unwrap_or(BASE_URL);
-    let request = CLIENT.post(format!("{}/chat.postMessage", base.trim_end_matches('/')));
+    let request = CLIENT.post(format!("{}/{method}", base.trim_end_matches('/')));
     let request = request.header("content-type", "application/json; charset=utf-8").body(body.to_string());
-    let answer = exchange(request.bearer_auth(client.token()?)).await?;
-    outcome(&answer)
+    exchange(request.bearer_auth(client.token()?)).await
 }
 
 pub(crate) fn outcome(answer: &ProviderResponse) -> Result<(), SendError> {
@@ -91,13 +97,27 @@ pub(crate) fn receive(
     if !signed_at.parse().is_ok_and(|at: i64| at.abs_diff(now.as_second()) <= MAX_SIGNATURE_AGE_SECONDS) {
         return Err(WebhookRejection::Unsigned("its time is over 5 minutes from this machine's".into()));
     }
-    let envelope: Value =
-        serde_json::from_str(&abide_proto::broken_unicode::repair(body)).map_err(|_| WebhookRejection::Malformed)?;
+    if header(headers, "content-type").is_some_and(|kind| kind.starts_with("application/x-www-form-urlencoded")) {
+        return interaction(body);
+    }
+    let envelope = parse(body)?;
     Ok(Vec::from_iter(match text(&envelope["type"]) {
         "url_verification" => Some(WebhookEvent::Challenge(text(&envelope["challenge"]).into())),
         "event_callback" => message(&envelope).map(WebhookEvent::Message),
         _ => None,
     }))
+}
+
+fn parse(json: &[u8]) -> Result<Value, WebhookRejection> {
+    serde_json::from_str(&abide_proto::broken_unicode::repair(json)).map_err(|_| WebhookRejection::Malformed)
+}
+
+/// An interaction is a form with JSON in its field `payload`. Slack's check of the certificate is a form without one.
+fn interaction(body: &[u8]) -> Result<Vec<WebhookEvent>, WebhookRejection> {
+    let Some((_, payload)) = url::form_urlencoded::parse(body).find(|(name, _)| name == "payload") else {
+        return Ok(Vec::new());
+    };
+    Ok(Vec::from_iter(ApprovalClick::read(&parse(payload.as_bytes())?).map(WebhookEvent::ApprovalClick)))
 }
 
 /// Reads a person's direct message, or their mention of the app. Bots are ignored, since two could answer each other forever.

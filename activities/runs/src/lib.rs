@@ -7,6 +7,7 @@
 
 mod answer;
 mod apply;
+mod approver_rules;
 mod carry_over;
 mod changes;
 mod channel_message;
@@ -16,14 +17,17 @@ mod decide;
 mod decide_files;
 mod documents;
 mod error;
+mod forget;
 mod fork;
 mod inputs;
 mod limits;
+mod login_user;
 mod prepare;
 mod recording;
 mod recover;
 mod schedule;
 mod send_event;
+mod slack_approvals;
 mod start;
 mod start_from_temporal;
 pub mod toolsets;
@@ -45,6 +49,7 @@ pub use crate::{
     decide::DecisionRequest,
     decide_files::{FileReview, ReviewedFile},
     error::{Error, Result},
+    forget::{ErasureReport, ErasureRequest},
     inputs::{Attachment, RequestedEntry, RequestedInputs, RequestedSource},
     limits::{MAX_INPUT_BYTES, MAX_METADATA_BYTES, check_message},
     prepare::LimitOverrides,

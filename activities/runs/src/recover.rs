@@ -76,5 +76,5 @@ impl Runs {
 
 /// Whether `--unattended` or a channel made the run unattended, which a change of its document does not undo.
 fn is_unattended_by_caller(run_spec: &RunSpec) -> bool {
-    run_spec.answers_on.is_some() || (run_spec.unattended && !is_unattended_by_document(run_spec))
+    run_spec.unattended && (run_spec.answers_on.is_some() || !is_unattended_by_document(run_spec))
 }

@@ -10,6 +10,7 @@ use abide_proto::{
     id::{RunId, SessionId},
     names::slugify,
     placeholders::Values,
+    run::RunState,
 };
 use abide_rules::lifecycle::admission::require_room_for_message;
 use jiff::Timestamp;
@@ -17,7 +18,12 @@ use serde::{Deserialize, Serialize};
 use sqlx::types::Text;
 use uuid::Uuid;
 
-use crate::{Error, Resource, Result, Store, sql, sql::LockScope, to_json, transaction::Tx};
+use crate::{
+    Error, Resource, Result, Store, from_json, sql,
+    sql::LockScope,
+    to_json,
+    transaction::{LockedRun, Tx},
+};
 
 /// WhatsApp takes free text for this long after a person's last message.
 const REPLY_WINDOW: Duration = Duration::from_secs(24 * 3600);
@@ -47,6 +53,9 @@ pub struct InboundMessage {
     pub sent_at: Timestamp,
     pub answer_to: Address,
     pub failure_message: String,
+    pub waiting_message: Option<String>,
+    /// The members of staff whom the sender is known to be. They count as the run's requesters.
+    pub staff_names: Vec<String>,
 }
 
 /// Where a run's answer goes, and what is sent instead if the run fails.
@@ -54,11 +63,18 @@ pub struct InboundMessage {
 pub(crate) struct ReplyTo {
     pub address: Address,
     pub failure_message: String,
+    /// What is sent while the run waits for staff.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub waiting_message: Option<String>,
 }
 
 impl InboundMessage {
     pub(crate) fn reply_to(&self) -> String {
-        to_json(&ReplyTo { address: self.answer_to.clone(), failure_message: self.failure_message.clone() })
+        to_json(&ReplyTo {
+            address: self.answer_to.clone(),
+            failure_message: self.failure_message.clone(),
+            waiting_message: self.waiting_message.clone(),
+        })
     }
 }
 
@@ -82,6 +98,11 @@ impl Store {
 
     pub async fn channel(&self, org: &str, name: &str) -> Result<Option<Channel>> {
         Ok(self.find_resource(org, Kind::AgentChannel, name).await?.map(Channel::of))
+    }
+
+    pub async fn channel_by_id(&self, id: &str) -> Result<Option<Channel>> {
+        let Ok(id) = id.parse() else { return Ok(None) };
+        Ok(self.resource_by_id(id).await?.map(Channel::of))
     }
 
     /// Returns the current values of the channel's environments, so that a new token applies at once.
@@ -137,12 +158,35 @@ impl Tx<'_> {
         let live_runs = queued.bind(Text(session)).fetch_one(self.db()).await?;
         require_room_for_message(live_runs).map_err(Error::Refused)?;
         self.remember_arrival(arrival, run).await?;
+        if live_runs > 0 {
+            self.tell_sender_of_earlier_wait(arrival, session).await?;
+        }
         Ok(None)
     }
 
+    /// Tells the sender that their run waits for staff. A run that waits again does not repeat it.
+    pub async fn tell_sender_of_wait(&mut self, run: &LockedRun) -> Result<()> {
+        let reply_to: Option<ReplyTo> = run.reply_to.as_ref().map(from_json).transpose()?;
+        let Some(ReplyTo { address, waiting_message: Some(text), .. }) = reply_to else { return Ok(()) };
+        self.queue_notice_once(run, &address, &text).await
+    }
+
+    /// A message takes its turn after a run that waits for staff, so its sender would otherwise hear nothing.
+    async fn tell_sender_of_earlier_wait(&mut self, arrival: &InboundMessage, session: SessionId) -> Result<()> {
+        let Some(text) = &arrival.waiting_message else { return Ok(()) };
+        let select = sql::query_scalar::<Text<RunId>>("SELECT id FROM runs WHERE session_id = $1 AND state || '' = 'waiting'");
+        let Some(Text(run)) = select.bind(Text(session)).fetch_optional(self.db()).await? else { return Ok(()) };
+        let run = self.lock(run).await?;
+        if run.state() == RunState::Waiting {
+            self.queue_notice(&run, &arrival.answer_to, text).await?;
+        }
+        Ok(())
+    }
+
     async fn run_of_arrival(&mut self, arrival: &InboundMessage) -> Result<Option<RunId>> {
-        let select = sql::query_scalar::<Text<RunId>>("SELECT started FROM arrivals WHERE channel_id = $1 AND id = $2");
-        let known = select.bind(&arrival.channel_id).bind(&arrival.id).fetch_optional(self.db()).await?;
+        let select = sql::query_scalar::<Text<RunId>>("SELECT started FROM arrivals WHERE channel_id = $1 AND id IN ($2, $3)");
+        let erased_id = self.store.erased_key(&arrival.channel_id, &arrival.id);
+        let known = select.bind(&arrival.channel_id).bind(&arrival.id).bind(Text(erased_id)).fetch_optional(self.db()).await?;
         Ok(known.map(|Text(run)| run))
     }
 

@@ -243,7 +243,7 @@ impl Store {
 impl Tx<'_> {
     /// Queues the answer, at the end of a run that a channel's message has started.
     pub async fn answer_sender(&mut self, run: &LockedRun, state: RunState) -> Result<()> {
-        let Some(ReplyTo { address, failure_message }) = run.reply_to.as_ref().map(from_json).transpose()? else {
+        let Some(ReplyTo { address, failure_message, .. }) = run.reply_to.as_ref().map(from_json).transpose()? else {
             return Ok(());
         };
         let content: Option<Text<Digest>> = match state {
@@ -271,6 +271,16 @@ impl Tx<'_> {
                        WHERE run_id = $1 AND channel = $2 AND recipient = $3 AND content = $4 AND state = 'not_sent'";
         let waiting = sql::query(waiting).bind(Text(run.id())).bind(&to.channel).bind(&to.recipient);
         if waiting.bind(Text(&content)).fetch_optional(self.db()).await?.is_some() {
+            return Ok(());
+        }
+        self.queue(mint(), run, to, true, &content, Duration::ZERO).await
+    }
+
+    /// Queues a text of abide's own, unless the run has queued it before.
+    pub async fn queue_notice_once(&mut self, run: &LockedRun, to: &Address, text: &str) -> Result<()> {
+        let content = self.put(&Packed::inline(&[Part::Text(text.to_owned())])).await?;
+        let earlier = sql::query("SELECT 1 FROM deliveries WHERE run_id = $1 AND content = $2 LIMIT 1");
+        if earlier.bind(Text(run.id())).bind(Text(&content)).fetch_optional(self.db()).await?.is_some() {
             return Ok(());
         }
         self.queue(mint(), run, to, true, &content, Duration::ZERO).await

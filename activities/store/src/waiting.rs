@@ -1,22 +1,17 @@
-//! What counts as a wait, and what follows from a run's waits: the inbox, and the state of a live run.
+//! What counts as a wait, and what follows from a run's waits: its rows in the inbox, and its state.
 
-use abide_proto::{
-    id::WaitId,
-    run::{RunState, Waiting},
-};
+use abide_proto::{id::WaitId, run::RunState};
 use abide_rules::lifecycle::state::{Conditions, Trigger, next_state, notifies_on_entering};
 use sqlx::types::Text;
 
 use crate::{
-    Result, Store, sql,
+    Result, sql,
     transaction::{LockedRun, Tx},
 };
 
 /// Selects the open waits of all four kinds that meet a condition. This is the one definition of a wait.
-///
-/// Operations take a condition of their own, since their table has no `org`.
 macro_rules! open_waits {
-    ($condition:literal, operations: $operation_condition:literal) => {
+    ($condition:literal) => {
         concat!(
             "SELECT 'approval' AS kind, id, run_id, asked_at AS since, ordinal FROM approvals WHERE decision IS NULL AND ",
             $condition,
@@ -25,51 +20,18 @@ macro_rules! open_waits {
             " UNION ALL SELECT 'review', id, run_id, captured_at, 0 FROM change_sets WHERE awaited AND ",
             $condition,
             " UNION ALL SELECT 'operation', id, run_id, captured_at, 0 FROM operations WHERE awaited AND ",
-            $operation_condition
+            $condition
         )
     };
 }
 pub(crate) use open_waits;
 
-/// The open waits of the organisation `$1`.
-const INBOX: &str = concat!(
-    "(",
-    open_waits!("org = $1", operations: "EXISTS (SELECT 1 FROM runs r WHERE r.id = operations.run_id AND r.org || '' = $1)"),
-    ") AS inbox"
-);
-
 /// The open waits of the run `$1`, and those that its children have reported. Each row says whether it is a review.
 const WAITS_OF_RUN: &str = concat!(
     "SELECT id, kind = 'review' FROM (",
-    open_waits!("run_id = $1", operations: "run_id = $1"),
+    open_waits!("run_id = $1"),
     ") AS own_waits UNION ALL SELECT wait_id, is_review FROM child_waits WHERE run_id = $1"
 );
-
-impl Store {
-    /// Lists what the organisation's runs wait for, the oldest first.
-    pub async fn inbox(&self, org: &str, offset: u32, limit: u32) -> Result<Waiting> {
-        let select = sql::query_as("SELECT kind, id, run_id FROM ").push(INBOX).bind(org);
-        let select = select.push_bind(" ORDER BY since, ordinal, id LIMIT ", i64::from(limit));
-        let waits: Vec<(String, String, String)> =
-            select.push_bind(" OFFSET ", i64::from(offset)).fetch_all(&self.db.read).await?;
-        let mut waiting = Waiting::default();
-        for (kind, id, run) in waits {
-            match kind.as_str() {
-                "approval" => waiting.approvals.extend(self.approval_if_open(&id).await?),
-                "question" => waiting.questions.extend(self.question_if_open(&id).await?),
-                "review" => waiting.reviews.extend(self.review_if_open(&run).await?),
-                _ => waiting.operations.extend(self.operation_if_awaited(&id).await?),
-            }
-        }
-        Ok(waiting)
-    }
-
-    pub async fn inbox_size(&self, org: &str) -> Result<u64> {
-        let select = sql::query_scalar("SELECT count(*) FROM ").push(INBOX).bind(org);
-        let count: i64 = select.fetch_one(&self.db.read).await?;
-        Ok(count as u64)
-    }
-}
 
 impl Tx<'_> {
     /// Updates the run's state after a wait has opened. People are notified even if the run was waiting already.
@@ -92,11 +54,16 @@ impl Tx<'_> {
     pub async fn update_state(&mut self, run: &LockedRun, trigger: fn(Conditions) -> Trigger) -> Result<bool> {
         self.report_status(run, None).await?;
 
+        self.remove_closed_waits_from_inbox(run).await?;
+
         // The row is read again, since this transaction may have changed it after locking it.
         let select = sql::query_as("SELECT state, stopping, pause IS NOT NULL, plan IS NOT NULL, EXISTS (");
         let select = select.push(WAITS_OF_RUN).push(") FROM runs WHERE id = $1").bind(Text(run.id()));
         let row: (Text<RunState>, bool, bool, bool, bool) = select.fetch_one(self.db()).await?;
         let (Text(state), is_stopping, has_pause, is_set_up, has_open_waits) = row;
+        if has_open_waits {
+            Box::pin(self.add_open_waits_to_inbox(run)).await?;
+        }
 
         let next = next_state(state, trigger(Conditions { has_pause, has_open_waits, is_set_up }));
         if next == state {
@@ -108,6 +75,9 @@ impl Tx<'_> {
         let notifies = notifies_on_entering(next, is_stopping);
         if notifies {
             self.notify(run, next).await?;
+            if next == RunState::Waiting {
+                Box::pin(self.tell_sender_of_wait(run)).await?;
+            }
         }
         Ok(notifies)
     }

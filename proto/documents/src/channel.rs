@@ -38,6 +38,12 @@ pub struct ChannelSpec {
     /// What the sender is told when their run fails. Empty for nothing.
     #[serde(default, skip_serializing_if = "is_default")]
     pub failure_message: Option<String>,
+    /// Lets a message's run wait for staff's approvals and answers. Otherwise the run is unattended.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub wait_for_staff: bool,
+    /// What the sender is told while their run waits for staff. Empty for nothing.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub waiting_message: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub whatsapp: Option<WhatsAppSpec>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -75,6 +81,40 @@ pub struct SlackSpec {
     /// Of the Web API.
     #[serde(default, skip_serializing_if = "is_default")]
     pub base_url: Option<String>,
+    /// Posts the calls that wait for approval, with buttons.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub approvals: Option<SlackApprovals>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SlackApprovals {
+    /// Where they are posted: a conversation's id, or its `#name`. Everybody in it sees the calls' arguments.
+    pub conversation: String,
+    /// The agents and workflows whose runs are covered, with their children. By default the channel's agent; `"*"` for all.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub agents: Vec<String>,
+    /// Slack's user ids, each with the person whose tokens say what their clicks may do.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub people: BTreeMap<String, String>,
+}
+
+impl SlackApprovals {
+    fn check(&self) -> Vec<ValidationError> {
+        let mut faults = Vec::new();
+        if Provider::Slack.address(&self.conversation).as_ref() != Ok(&self.conversation) {
+            let message = "give a Slack conversation's id, such as C024BE91L, or its `#name`";
+            faults.push(ValidationError::new("/slack/approvals/conversation", message));
+        }
+        for (user, person) in &self.people {
+            let is_user_id = user.starts_with(['U', 'W']) && Provider::Slack.address(user).as_ref() == Ok(user);
+            if !is_user_id || person.trim().is_empty() {
+                let message =
+                    format!("`{user}: {person}` has to be a Slack user's id and a person, such as `U024BE7LH: ada`");
+                faults.push(ValidationError::new("/slack/approvals/people", message));
+            }
+        }
+        faults
+    }
 }
 
 impl ChannelSpec {
@@ -117,6 +157,38 @@ impl ChannelSpec {
         self.failure_message.as_deref().unwrap_or(default)
     }
 
+    /// Returns `None` if the channel's runs do not wait for staff, or their senders are not to be told.
+    pub fn waiting_message(&self) -> Option<&str> {
+        let default = "This needs a member of our staff. I have asked them, and will answer here once they have decided.";
+        let message = self.waiting_message.as_deref().unwrap_or(default);
+        if self.wait_for_staff && !message.trim().is_empty() { Some(message) } else { None }
+    }
+
+    pub fn slack_approvals(&self) -> Option<&SlackApprovals> {
+        self.slack.as_ref()?.approvals.as_ref()
+    }
+
+    /// Returns where the channel posts the approvals of this root run's tree, if it does.
+    pub fn conversation_for_approvals(&self, root_agent: &str) -> Option<&str> {
+        let approvals = self.slack_approvals()?;
+        let is_covered = match &approvals.agents[..] {
+            [] => slugify(&self.agent_ref.slug) == root_agent,
+            agents => agents.iter().any(|agent| agent == "*" || slugify(agent) == root_agent),
+        };
+        if self.enabled && is_covered { Some(&approvals.conversation) } else { None }
+    }
+
+    /// Returns the person that `slack.approvals.people` gives for a Slack user.
+    pub fn person_of_slack_user(&self, slack_user: &str) -> Option<&str> {
+        self.slack_approvals()?.people.get(slack_user).map(|person| person.trim())
+    }
+
+    /// Whether it gives a Slack user a person that the earlier version of the channel did not give them.
+    pub fn names_other_people_than(&self, earlier: Option<&Self>) -> bool {
+        let mut users = self.slack_approvals().into_iter().flat_map(|approvals| approvals.people.keys());
+        users.any(|user| self.person_of_slack_user(user) != earlier.and_then(|it| it.person_of_slack_user(user)))
+    }
+
     pub(super) fn check(&self) -> Vec<ValidationError> {
         let (at, base_url) = match (&self.whatsapp, &self.slack) {
             (Some(whatsapp), None) => ("/whatsapp", &whatsapp.base_url),
@@ -128,7 +200,11 @@ impl ChannelSpec {
                 )];
             }
         };
-        let mut faults = Vec::new();
+        let mut faults = self.slack_approvals().map(SlackApprovals::check).unwrap_or_default();
+        if self.waiting_message.is_some() && !self.wait_for_staff {
+            let message = "no run of this channel waits for staff; add `wait_for_staff: true`";
+            faults.push(ValidationError::new("/waiting_message", message));
+        }
         let is_safe = |url: url::Url| {
             let is_local = matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"));
             (url.scheme() == "https" || (url.scheme() == "http" && is_local))
@@ -170,5 +246,46 @@ impl ChannelSpec {
             faults.push(ValidationError::new("/run_config/max_cost_usd", "a budget cannot be below zero"));
         }
         faults
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn with_approvals(approvals: Value) -> ChannelSpec {
+        let spec = json!({"agent_ref": {"slug": "clerk"}, "enabled": true, "slack": {"approvals": approvals}});
+        serde_json::from_value(spec).unwrap()
+    }
+
+    #[test]
+    fn a_channel_posts_the_approvals_of_its_own_agent_unless_it_lists_others() {
+        let covered = |agents: Value| {
+            let spec = with_approvals(json!({"conversation": "C1", "agents": agents}));
+            ["clerk", "billing"].map(|agent| spec.conversation_for_approvals(agent).is_some())
+        };
+        assert_eq!(covered(json!([])), [true, false]);
+        assert_eq!(covered(json!(["Billing"])), [false, true]);
+        assert_eq!(covered(json!(["*"])), [true, true]);
+        let switched_off = ChannelSpec { enabled: false, ..with_approvals(json!({"conversation": "C1"})) };
+        assert_eq!(switched_off.conversation_for_approvals("clerk"), None);
+    }
+
+    #[test]
+    fn only_a_new_or_changed_entry_names_other_people() {
+        let with_people = |people: Value| with_approvals(json!({"conversation": "C1", "people": people}));
+        let earlier = with_people(json!({"U1": "ada", "U2": "bob"}));
+        let changes = [json!({"U1": "ada"}), json!({"U1": "bob"}), json!({"U3": "ada"})];
+        assert_eq!(changes.map(|it| with_people(it).names_other_people_than(Some(&earlier))), [false, true, true]);
+        assert!(earlier.names_other_people_than(None));
+    }
+
+    #[test]
+    fn approvals_need_a_conversation_and_ids_of_users() {
+        let faults = |approvals| with_approvals(approvals).check().len();
+        assert_eq!(faults(json!({"conversation": "#refunds", "people": {"U1": "ada", "W2": "bob"}})), 0);
+        assert_eq!(faults(json!({"conversation": "refunds", "people": {"ada": "U1", "C1": "bob", "U3": " "}})), 4);
     }
 }

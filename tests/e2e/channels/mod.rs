@@ -1,5 +1,6 @@
 //! Messages to and from people: WhatsApp, Slack and notifications.
 
+mod approvals;
 mod incoming;
 mod notify;
 mod outgoing;

@@ -92,11 +92,17 @@ async fn a_long_run_and_a_full_inbox_come_a_page_at_a_time() {
         browser.open(path);
         println!("{path} opens in {:.2?}", began.elapsed());
     };
-    for (path, places) in [("/", "1–25 of 1,000"), ("/?page=40", "976–1,000 of 1,000")] {
-        open(&mut browser, path);
-        browser.sees("#pager", places);
-        assert_eq!(browser.texts("article").len(), 25);
-    }
+    open(&mut browser, "/");
+    browser.sees("nav .count", "1,000");
+    assert_eq!(browser.texts("article").len(), 25);
+    browser.click("#next-page");
+    browser.sees("#pager", "First");
+    assert_eq!(browser.texts("article").len(), 25);
+    open(&mut browser, "/?newest=true&mine=true&tool=charge");
+    assert_eq!(browser.texts("article").len(), 25);
+    browser.fill("input[name=tool]", "lookup");
+    browser.click("#inbox-filters button");
+    browser.sees("#empty", "Nothing on this page");
 
     // The events of one step, 10,000 times over.
     let (run, events) = (&runs[0], fixture.events(&runs[0]).await);

@@ -4,9 +4,9 @@
 
 use std::{collections::BTreeSet, net::SocketAddr};
 
-use abide_activities::Activities;
-use abide_channel::{ChannelClient, WebhookEvent, WebhookRejection};
-use abide_runs::{MAX_WEBHOOK_BYTES, Runs};
+use abide_channel::{ApprovalClick, ChannelClient, WebhookEvent, WebhookRejection};
+use abide_runs::MAX_WEBHOOK_BYTES;
+use abide_service::{Api, AuthorizingService};
 use abide_store::{Channel, Store};
 use anyhow::{Context, Result};
 use axum::{
@@ -19,6 +19,7 @@ use axum::{
 };
 use jiff::Timestamp;
 use tokio::net::TcpListener;
+use tonic::Code;
 
 use super::trigger_webhooks;
 
@@ -43,20 +44,20 @@ impl Listener {
         Ok(Some(Self { url: format!("http://{}", listener.local_addr()?), listener }))
     }
 
-    pub async fn serve(self, runs: Runs, activities: Activities) -> Result<()> {
+    pub async fn serve(self, api: Api) -> Result<()> {
         let routes = Router::new().route("/channels/{org}/{name}", get(subscribe).post(receive));
-        let routes = routes.with_state(runs.clone()).merge(trigger_webhooks::routes(runs, activities));
+        let routes = routes.with_state(api.clone()).merge(trigger_webhooks::routes(api.runs, api.activities));
         Ok(axum::serve(self.listener, routes.layer(DefaultBodyLimit::max(MAX_WEBHOOK_BYTES))).await?)
     }
 }
 
 async fn subscribe(
-    State(runs): State<Runs>,
+    State(api): State<Api>,
     Path((org, name)): Path<(String, String)>,
     RawQuery(query): RawQuery,
 ) -> Response {
     let echo = async {
-        Ok(client_of(&runs.store, &find_channel(&runs.store, &org, &name).await?)
+        Ok(client_of(&api.store, &find_channel(&api.store, &org, &name).await?)
             .await?
             .subscribe(&query.unwrap_or_default())?)
     };
@@ -64,17 +65,17 @@ async fn subscribe(
 }
 
 async fn receive(
-    State(runs): State<Runs>,
+    State(api): State<Api>,
     Path((org, name)): Path<(String, String)>,
     headers: HeaderMap,
     body: Bytes,
 ) -> Response {
-    respond(&name, accept(&runs, &org, &name, &headers, &body).await)
+    respond(&name, accept(&api, &org, &name, &headers, &body).await)
 }
 
 /// Returns what to echo, once the runs are in the store.
-async fn accept(runs: &Runs, org: &str, name: &str, headers: &HeaderMap, body: &[u8]) -> Result<String, WebhookError> {
-    let store = &runs.store;
+async fn accept(api: &Api, org: &str, name: &str, headers: &HeaderMap, body: &[u8]) -> Result<String, WebhookError> {
+    let Api { store, runs, .. } = api;
     let now = Timestamp::now();
     let channel = find_channel(store, org, name).await?;
     let incoming = client_of(store, &channel).await?.receive(headers, body, now)?;
@@ -111,6 +112,7 @@ async fn accept(runs: &Runs, org: &str, name: &str, headers: &HeaderMap, body: &
                 WebhookEvent::Message(message) => {
                     runs.start_for_message(&channel, message).await.map_err(|error| error.to_string())
                 }
+                WebhookEvent::ApprovalClick(click) => Box::pin(take_click(api, &channel, click)).await,
                 WebhookEvent::Delivered { run, provider_id } => {
                     ignore_missing_run(store.note_delivered(&channel, run, &provider_id).await)
                 }
@@ -127,6 +129,25 @@ async fn accept(runs: &Runs, org: &str, name: &str, headers: &HeaderMap, body: &
         }
     }
     answer
+}
+
+/// An error means that the worker has failed. A person whose click is refused is told why.
+async fn take_click(api: &Api, channel: &Channel, click: ApprovalClick) -> Result<(), String> {
+    let Err(refusal) = AuthorizingService::new(api.clone(), None).decide_by_click(channel, &click).await else {
+        return Ok(());
+    };
+    if matches!(refusal.code(), Code::Unavailable | Code::Internal) {
+        return Err(refusal.message().into());
+    }
+    let credentials = api.store.credentials(channel).await.map_err(|error| error.to_string())?;
+    let client = ChannelClient::new(channel.spec.clone(), credentials);
+    // Slack wants its own response within 3 seconds.
+    tokio::spawn(async move {
+        if let Err(error) = client.answer_click(&click, &format!("Your click had no effect: {}", refusal.message())).await {
+            tracing::warn!(?error, "a Slack user was not told why their click was refused");
+        }
+    });
+    Ok(())
 }
 
 /// A report can outlive the run that it is about.

@@ -12,7 +12,7 @@ use abide_dsl::{
     outcomes::Outcomes,
 };
 use abide_proto::{
-    actor::{Actor, end_user_name},
+    actor::{Actor, END_USER_PREFIX, end_user_name},
     approvers::{ApprovalChange, ApprovalProgress, MissingApprovals},
     id::Digest,
     json::{items, plain},
@@ -224,7 +224,7 @@ impl Tally {
                 approvers: listed.cloned().collect(),
                 anybody: admitted.contains(ANY_STAFF),
                 end_user: asks_end_user(rule, context),
-                excluded: excluded.iter().map(Actor::name).collect(),
+                excluded: excluded.iter().map(Actor::name).filter(|name| !name.starts_with(END_USER_PREFIX)).collect(),
             }
         });
         let counted = self.votes.iter().filter(|vote| self.counts_anywhere(vote, context));
@@ -308,7 +308,9 @@ impl Tally {
 
 impl Vote {
     fn of(actor: &Actor, context: &TallyContext) -> Self {
-        Self { name: actor.name(), keys: keys_of(actor), at: context.now }
+        // Progress goes to the audit log and to Slack, where an end user's id could not be erased.
+        let name = if actor.end_user().is_some() { "the end user".into() } else { actor.name() };
+        Self { name, keys: keys_of(actor), at: context.now }
     }
 }
 
@@ -428,7 +430,7 @@ mod tests {
         assert!(for_staff.add_rules(&confirming.rules) && !for_staff.add_rules(&confirming.rules));
         for_staff.add_vote(&ann, &context);
         let progress = for_staff.progress(&context).to_string();
-        assert_eq!(progress, "approved by end-user:ann; needs 1 approval from any member of staff");
+        assert_eq!(progress, "approved by the end user; needs 1 approval from any member of staff");
     }
 
     #[test]

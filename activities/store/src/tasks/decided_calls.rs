@@ -24,7 +24,7 @@ const CALL: &str = concat!(
     "SELECT c.server, c.tool, c.outcome,
            (SELECT captured_at FROM operations WHERE id = $4 AND state = 'sending') AS sent_at,
            EXISTS (SELECT 1 FROM (",
-    open_waits!("run_id = $1", operations: "run_id = $1"),
+    open_waits!("run_id = $1"),
     ") AS w
                WHERE (w.kind = 'approval' AND w.id = c.approval_id)
                   OR (w.kind = 'question' AND w.id IN (SELECT id FROM questions WHERE run_id = $1 AND server = c.server))

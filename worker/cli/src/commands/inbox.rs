@@ -16,6 +16,40 @@ use crate::{
 };
 
 #[derive(Args)]
+pub struct InboxArgs {
+    /// Begin with the newest, in place of the oldest
+    #[arg(long)]
+    newest: bool,
+    /// Only what runs of this agent or workflow wait for
+    #[arg(long, value_name = "NAME")]
+    agent: Option<String>,
+    /// Only calls of this tool, as TOOL or SERVER/TOOL
+    #[arg(long, value_name = "NAME")]
+    tool: Option<String>,
+    /// Only sessions with this metadata
+    #[arg(long, value_name = "KEY=VALUE")]
+    metadata: Vec<String>,
+    /// Only what your decision would count for
+    #[arg(long)]
+    mine: bool,
+    /// How many to list
+    #[arg(long, value_name = "N", default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..=1000))]
+    limit: u32,
+    /// Go on after the page that has printed this
+    #[arg(long)]
+    cursor: Option<String>,
+}
+
+/// What `abide inbox --json` prints.
+#[derive(serde::Serialize)]
+struct InboxPage<'a> {
+    #[serde(flatten)]
+    waiting: &'a Waiting,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    next_cursor: Option<String>,
+}
+
+#[derive(Args)]
 pub struct ApprovalRef {
     /// The approval's id, or the start of it, as in `abide inbox`
     pub id: String,
@@ -54,21 +88,43 @@ pub struct AnswerArgs {
     decline: bool,
 }
 
-pub async fn list(globals: &Globals) -> Result<Exit> {
-    let request = ListInboxRequest { org: globals.org.clone(), ..Default::default() };
-    let inbox = globals.api().await?.list_inbox(request).await?.into_inner();
-    let total = inbox.total;
-    let waiting = Waiting::try_from(inbox)?;
-    if total > 1000 {
-        output::warning(&format!("these are the oldest 1,000 of {total}; the console has them all"));
+pub async fn list(globals: &Globals, args: InboxArgs) -> Result<Exit> {
+    let InboxArgs { newest, agent, tool, metadata, mine, limit, cursor } = args;
+    let is_whole_inbox = agent.is_none() && tool.is_none() && metadata.is_empty() && !mine && cursor.is_none();
+    let metadata = pairs("--metadata", &metadata)?;
+    let org = globals.org.clone();
+    let mut request = ListInboxRequest { org, limit, cursor, newest_first: newest, agent, tool, metadata, mine };
+    let mut api = globals.api().await?;
+    let mut waiting = Waiting::default();
+    // The API's page can be short although more follow.
+    loop {
+        let mut response = api.list_inbox(request.clone()).await?.into_inner();
+        request.cursor = response.next_cursor.take();
+        let page = Waiting::try_from(response)?;
+        request.limit = request.limit.saturating_sub(page.len() as u32);
+        waiting.approvals.extend(page.approvals);
+        waiting.questions.extend(page.questions);
+        waiting.operations.extend(page.operations);
+        waiting.reviews.extend(page.reviews);
+        if request.cursor.is_none() || request.limit == 0 {
+            break;
+        }
     }
+
     if globals.json {
-        output::json(&waiting);
-    } else if waiting.is_empty() {
-        output::note("Nothing waits for you.");
+        let page = InboxPage { waiting: &waiting, next_cursor: request.cursor };
+        output::json(&page);
+        return Ok(Exit::Done);
+    }
+    if waiting.is_empty() {
+        output::note(if is_whole_inbox { "Nothing waits for you." } else { "Nothing like that waits." });
     } else {
         render::waiting(&waiting).for_each(|entry| output::out(entry + "\n"));
         output::note(render::next_step(globals, &waiting) + ".");
+    }
+    if let Some(cursor) = request.cursor {
+        let other_end = if newest { "" } else { " `--newest` begins with the newest." };
+        output::note(format!("There are more. For the next page, add `--cursor {cursor}`.{other_end}"));
     }
     Ok(Exit::Done)
 }
@@ -100,8 +156,12 @@ async fn decide(globals: &Globals, approval: String, approval_decision: Approval
         .try_into()?;
     if globals.json {
         let mut decided = json!(approval);
-        decided["decision"] = json!(decision);
+        decided["decision"] = if approval.pending_progress().is_some() { Value::Null } else { json!(decision) };
         output::json(&decided);
+    } else if let Some(progress) = approval.pending_progress() {
+        let tool = render::tool_name(&approval.server, &approval.tool);
+        let progress = output::line(&progress.to_string());
+        output::out(format_args!("{tool} still waits, as approval {}: {progress}.", short(approval.id)));
     } else {
         let attach = globals.suggest(format_args!("attach {}", short(approval.run)));
         let others = match approval.server.as_str() {
@@ -109,7 +169,7 @@ async fn decide(globals: &Globals, approval: String, approval_decision: Approval
             server => format!("calls to {server}"),
         };
         let blanket_approval = if all {
-            format!(", as are this run's open and later {others}, except those with something new to weigh")
+            format!(", as are this run's open and later {others}, except those with approvers or with something new to weigh")
         } else {
             String::new()
         };
@@ -145,12 +205,16 @@ pub async fn answer(globals: &Globals, args: AnswerArgs) -> Result<Exit> {
                 .to_string()
         }
     };
-    let request = AnswerRequest { org: globals.org.clone(), question: id, decline, content_json };
+    let content = Some(abide_api::Json { text: content_json });
+    let request = AnswerRequest { org: globals.org.clone(), question: id, decline, content };
     let question: Question = api.answer(request).await?.into_inner().question.unwrap_or_default().try_into()?;
     if globals.json {
         let mut answered = json!(question);
-        answered["action"] = json!(if decline { Action::Decline } else { Action::Accept });
+        let action = if decline { Action::Decline } else { Action::Accept };
+        answered["action"] = if question.pending_progress().is_some() { Value::Null } else { json!(action) };
         output::json(&answered);
+    } else if let Some(progress) = question.pending_progress() {
+        output::out(format_args!("The question still waits: {}.", output::line(&progress.to_string())));
     } else {
         let attach = globals.suggest(format_args!("attach {}", short(question.run)));
         output::out(format_args!(

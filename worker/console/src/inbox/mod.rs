@@ -1,10 +1,10 @@
 //! The inbox page. It shows a card for each approval, review, question and unknown outcome that waits for a person.
 
 pub mod approval;
+mod filter;
 pub mod operation;
 pub mod question;
 
-use abide_api::ListInboxRequest;
 use abide_proto::{
     access::Permission,
     id::RunId,
@@ -16,9 +16,10 @@ use axum::extract::Query;
 use jiff::Timestamp;
 use maud::{Markup, html};
 
+use self::filter::InboxFilter;
 use crate::{
     Result,
-    components::{self, Icon, Paging},
+    components::{self, Icon},
     layout::Section,
     user::User,
 };
@@ -26,20 +27,22 @@ use crate::{
 /// The most characters in a card's title.
 const MAX_TITLE_CHARS: usize = 160;
 
-pub async fn page(mut user: User, Query(paging): Query<Paging>) -> Result<Markup> {
-    let only_total = ListInboxRequest { limit: Some(0), ..Default::default() };
-    let total = user.api.list_inbox(only_total).await?.into_inner().total;
-    let paging = paging.within(total);
-    let indices = paging.indices();
-    let request = ListInboxRequest { offset: indices.start, limit: Some(indices.len() as u32), ..Default::default() };
-    let waiting: Waiting = user.api.list_inbox(request).await?.into_inner().try_into()?;
+pub async fn page(mut user: User, Query(filter): Query<InboxFilter>) -> Result<Markup> {
+    let mut response = user.api.list_inbox(filter.request()?).await?.into_inner();
+    let next_cursor = response.next_cursor.take();
+    let is_inbox_empty = response.total == 0;
+    let waiting: Waiting = response.try_into()?;
     let body = html! {
         (components::heading("Inbox", "What your runs wait for. They can wait as long as you need.", html! {}))
-        @if waiting.is_empty() {
+        @if !is_inbox_empty || filter.is_narrowed() { (filter.form()) }
+        @if is_inbox_empty {
             (components::empty(Icon::CHECK, "Nothing waits for you", html! { "Approvals, reviews and questions show up here as they come." }))
+        } @else if waiting.is_empty() {
+            @let hint = if next_cursor.is_some() { "The next page may have some." } else { "Other items wait elsewhere in the inbox." };
+            (components::empty(Icon::CHECK, "Nothing on this page", html! { (hint) }))
         }
         (cards(&user, &waiting))
-        (paging.links(total))
+        (filter.pager(next_cursor.as_deref()))
     };
     user.page(Section::Inbox, "Inbox", body).await
 }
