@@ -84,7 +84,7 @@ async fn shop_for_each_user(model: Model) -> (Shop, Issuer, HttpApi) {
 #[tokio::test]
 async fn each_end_user_logs_in_for_themselves_and_a_passed_on_link_binds_nobody() {
     let model = Model::start(|asked| match (asked.user[0].as_str(), asked.turn) {
-        ("delegate", 0) => Play::call("task", json!({"subagent_type": "helper", "prompt": "look"})),
+        ("delegate", 0) => Play::call("!task", json!({"subagent_type": "helper", "prompt": "look"})),
         ("look", 0) => calls([lookup(1)]),
         _ => Play::say("done"),
     });
@@ -174,7 +174,11 @@ do:
 
 #[tokio::test]
 async fn staff_have_their_own_logins_in_workflows_and_toolsets_and_nobody_borrows_them() {
-    let (shop, issuer, http) = shop_for_each_user(Model::playing([Play::call("track", json!({}))]).await).await;
+    let model = Model::start(|asked| match (asked.user[0].as_str(), asked.turn) {
+        ("track", 0) => Play::call("!post__track", json!({})),
+        _ => Play::say("done"),
+    });
+    let (shop, issuer, http) = shop_for_each_user(model.await).await;
     let api = Web::start(|_| (200, json!({}))).await;
     let of_api = Issuer::start(&format!("{}/v1", api.url)).await;
     shop.write("api.yaml", "{openapi: 3.0.3, info: {title: Post, version: '1'}, paths: {/track: {get: {operationId: track}}}}");
@@ -188,7 +192,7 @@ async fn staff_have_their_own_logins_in_workflows_and_toolsets_and_nobody_borrow
     ))
     .await;
     let eve = shop.token("default", "eve", "run").await;
-    let as_eve = async |args: &[&str]| shop.abide_with(&[("ABIDE_TOKEN", &eve)], args).await;
+    let as_eve = async |args: &[&str]| shop.as_holder_of(&eve, args).await;
     let start_as_eve = async |args: &[&str]| {
         as_eve(&[&["run", "--detach"], args].concat()).await.exits(0).stdout.trim().to_owned()
     };
