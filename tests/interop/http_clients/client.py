@@ -1,4 +1,7 @@
-"""Starts a run, approves its call, and prints the conversation. `abide_client` is what openapi-python-client generates."""
+"""Starts a run, approves its call, and prints the conversation.
+
+`abide_client` is what openapi-python-client generates.
+"""
 
 import os
 
@@ -10,7 +13,8 @@ from abide_client.models import StartRunBody
 
 client = AuthenticatedClient(base_url=os.environ["ABIDE_HTTP"], token=os.environ["ABIDE_TOKEN"])
 
-run = start_run.sync(client=client, body=StartRunBody(name="clerk", message="Charge it."), idempotency_key="from-python")
+body = StartRunBody(name="clerk", message="Charge it.")
+run = start_run.sync(client=client, body=body, idempotency_key="from-python")
 
 with client.get_httpx_client().stream("GET", f"/v1/runs/{run.id}/events") as events:
     next(line for line in events.iter_lines() if '"approval_requested"' in line)
