@@ -26,6 +26,10 @@ struct Inventory {
     contents: Vec<(Digest, ContentUse)>,
     stored: HashSet<Digest>,
     needed: HashSet<Digest>,
+    /// A small file that was both scanned and published is in its row and also here.
+    in_objects: HashSet<Digest>,
+    /// What a crash may have left: content without a row, and plugins' uploads.
+    objects_without_row: Vec<ObjectMeta>,
 }
 
 impl Store {
@@ -42,14 +46,14 @@ impl Store {
                 ContentAction::Keep => {}
                 ContentAction::WaitForGracePeriod => swept.set_aside += 1,
                 ContentAction::Delete { .. } if dry_run => swept.contents += 1,
-                ContentAction::Delete { marked_by } => self.remove_content(digest, marked_by, swept).await?,
+                ContentAction::Delete { marked_by } => self.remove_content(&inventory, digest, marked_by, swept).await?,
             }
         }
         if dry_run {
             return Ok(());
         }
         let old = jiff::Timestamp::now() - ORPHANED_AFTER;
-        for object in self.objects_without_row(&inventory.stored).await? {
+        for object in &inventory.objects_without_row {
             if object.last_modified.timestamp() < old.as_second() {
                 self.remove_object(&object.location).await?;
             }
@@ -65,9 +69,8 @@ impl Store {
         let inventory = self.take_inventory().await?;
         self.correct_marks(&inventory).await?;
         let marked_by = self.now().await?;
-        let mut orphans = self.objects_without_row(&inventory.stored).await?;
+        let Inventory { objects_without_row: mut orphans, .. } = { inventory };
         orphans.retain(|object| digest_of(object).is_some());
-        drop(inventory);
         tokio::time::sleep(if orphans.is_empty() { WAIT_FOR_WRITERS } else { WAIT_FOR_ROW }).await;
         self.db.await_transactions_before(self.now().await?).await?;
 
@@ -76,11 +79,11 @@ impl Store {
         let inventory = self.take_inventory().await?;
         for (digest, content) in &inventory.contents {
             if !content.is_referenced && !held.contains(digest) {
-                self.remove_content(digest, marked_by, &mut GarbageReport::default()).await?;
+                self.remove_content(&inventory, digest, marked_by, &mut GarbageReport::default()).await?;
             }
         }
-        for object in self.objects_without_row(&inventory.stored).await? {
-            if orphans.contains(&object) && digest_of(&object).is_some_and(|digest| !held.contains(&digest)) {
+        for object in &inventory.objects_without_row {
+            if orphans.contains(object) && digest_of(object).is_some_and(|digest| !held.contains(&digest)) {
                 self.remove_object(&object.location).await?;
             }
         }
@@ -95,13 +98,26 @@ impl Store {
         let mut marks = Vec::new();
         let select = sql::query_as::<(Text<Digest>, Option<i64>)>("SELECT digest, condemned_at FROM contents");
         select.for_each(&self.db.read, |row| marks.push(row)).await?;
-        let stored = marks.iter().map(|(digest, _)| digest.0.clone()).collect();
+        let stored: HashSet<_> = marks.iter().map(|(digest, _)| digest.0.clone()).collect();
         let needed = self.needed(&stored).await?;
         let with_use = |(Text(digest), marked_unused_at)| {
             let is_referenced = needed.contains(&digest);
             (digest, ContentUse { is_referenced, marked_unused_at })
         };
-        Ok(Inventory { contents: marks.into_iter().map(with_use).collect(), stored, needed })
+        let contents = marks.into_iter().map(with_use).collect();
+
+        let mut in_objects = HashSet::new();
+        let mut objects_without_row = Vec::new();
+        let mut objects = self.objects.list(None);
+        while let Some(object) = objects.try_next().await.map_err(blob_error)? {
+            match digest_of(&object) {
+                Some(digest) if stored.contains(&digest) => _ = in_objects.insert(digest),
+                Some(_) => objects_without_row.push(object),
+                None if object.location.as_ref().starts_with("upload-") => objects_without_row.push(object),
+                None => {}
+            }
+        }
+        Ok(Inventory { contents, stored, needed, in_objects, objects_without_row })
     }
 
     async fn correct_marks(&self, inventory: &Inventory) -> Result<()> {
@@ -123,7 +139,7 @@ impl Store {
     }
 
     /// The object is deleted while the row is locked, so that a writer who stores it again comes afterwards.
-    async fn remove_content(&self, digest: &Digest, marked_by: i64, swept: &mut GarbageReport) -> Result<()> {
+    async fn remove_content(&self, inventory: &Inventory, digest: &Digest, marked_by: i64, swept: &mut GarbageReport) -> Result<()> {
         let mut tx = self.begin(LockScope::Rows).await?;
         let delete = sql::query_scalar(
             "DELETE FROM contents WHERE digest = $1 AND condemned_at <= $2 RETURNING CAST(length(zstd) AS BIGINT)",
@@ -140,23 +156,10 @@ impl Store {
                 found => found.map_err(blob_error)?.size,
             },
         };
-        if inline.is_none() {
+        if inline.is_none() || inventory.in_objects.contains(digest) {
             self.remove_object(&object_path(digest)).await?;
         }
         tx.commit().await
-    }
-
-    /// Lists what a crash may have left: content without a row, and plugins' uploads.
-    async fn objects_without_row(&self, stored: &HashSet<Digest>) -> Result<Vec<ObjectMeta>> {
-        let mut objects = self.objects.list(None);
-        let mut found = Vec::new();
-        while let Some(object) = objects.try_next().await.map_err(blob_error)? {
-            let lacks_row = digest_of(&object).is_some_and(|digest| !stored.contains(&digest));
-            if lacks_row || object.location.as_ref().starts_with("upload-") {
-                found.push(object);
-            }
-        }
-        Ok(found)
     }
 
     /// Removes the unpacked plugins on this machine that nothing needs.
