@@ -26,10 +26,13 @@ fn ids(runs: Value) -> Vec<Value> {
 #[tokio::test]
 async fn an_end_user_has_only_their_own_conversations_and_sees_nothing_internal() {
     let shop = Shop::playing([calls([lookup(1), ("whoami", json!({}))]), calls([charge(2)])]).await;
+    // An end user brings no key, so the worker needs its own.
+    shop.abide(&["down"]).await.exits(0);
+    shop.abide(&["up"]).await.exits(0);
     let yaml = shop.yaml(Transport::Http);
     shop.apply(&format!("{yaml}  end_users: {{show_calls: [{{tool_name: lookup, arguments: [n]}}]}}\n{MORE}")).await;
-    let backend = token(&shop, "backend --permissions end-users --agents clerk,needy").await;
-    let mint = ["token", "create", "ann", "--end-user", "--agents", "clerk,needy", "--metadata", "customer=7", "--json"];
+    let backend = token(&shop, "backend --permissions end-users --agents clerk,needy,gone").await;
+    let mint = ["token", "create", "ann", "--end-user", "--agents", "clerk,needy,gone", "--metadata", "customer=7", "--json"];
     let minted = shop.as_holder_of(&backend, &mint).await.exits(0).json();
     assert!(minted["expires_at"].is_string());
     let ann = text(&minted["secret"]);
@@ -58,7 +61,8 @@ async fn an_end_user_has_only_their_own_conversations_and_sees_nothing_internal(
         (ann, &["run", "clerk", "x", "--environment", "prod"], "cannot set `values`"),
         (ann, &["run", "clerk", "x", "--metadata", "customer=8"], "cannot set `session_metadata`"),
         (ann, &["run", "clerk", "x", "--context-from", text(&bobs["id"])], "cannot set `context_from`"),
-        (ann, &["run", "needy", "x"], "cannot be done now"),
+        (ann, &["run", "needy", "x"], "(INTERNAL): the agent could not finish"),
+        (ann, &["run", "gone", "x"], "cannot be done now"),
         (&bob, &["run", "needy", "x"], "not for the agent"),
         (&bob, &["cancel", id], "no run has"),
         (&bob, &["approve", approval], "no approval has"),
@@ -67,7 +71,7 @@ async fn an_end_user_has_only_their_own_conversations_and_sees_nothing_internal(
         has(&shop.as_holder_of(token, command).await.exits(1).stderr, &[why]);
     }
 
-    shop.abide(&["reject", approval, "--comment", PRIVATE]).await.exits(0);
+    shop.abide(&["reject", approval, "--message", PRIVATE]).await.exits(0);
     shop.completed(id).await;
     let log = shop.as_holder_of(ann, &["logs", id, "--view", "debug", "--json"]).await.exits(0).stdout;
     has(&log, &["Hello", "lookup", r#""n":1"#, "assistant_message", "ended"]);
