@@ -20,7 +20,7 @@ spec:
   http: {{url: '{}'}}
   pinned_tool_approvals:
     - {{tool_name: charge, when: '.n > 100', approvers: [ada, bob, cy], quorum: 2, exclude_requester: true}}
-    - {{tool_name: charge, when: '.n == 7', approvers: [ada, cy], remind_after: 1s}}",
+    - {{tool_name: charge, when: '.n == 7', approvers: [bob, cy], remind_after: 1s}}",
         tools.url
     );
     for person in ["ada", "cy", "dan"] {
@@ -118,14 +118,16 @@ async fn a_message_follows_its_call_and_approves_only_what_it_has_shown() {
     assert_eq!(click(&forged, "Reject", "U3").to(&url).await.0, 200);
     slack.shown_in_slack(&["did not show"]).await;
 
-    // A workflow's call has a secret, and its rule reminds.
+    // A workflow's call has a rule that reminds. With a secret in its arguments, it never gets as far as Slack.
     let workflow = "document: {dsl: 1.0.0, namespace: shop, name: billing, version: 1.0.0}
 env: {KEY: {is_secret: true}}
 do:
-- pay: {call: mcp, with: {server: shop, method: tools/call, parameters: {name: charge, arguments: {n: 7, key: '${ $secrets.KEY }'}}}}";
+- pay: {call: mcp, with: {server: shop, method: tools/call, parameters: {name: charge, arguments: {n: 7, note: '${ .note // $secrets.KEY }'}}}}";
     clinic.apply(workflow).await;
-    let run = clinic.start(&["billing", "--env", &format!("KEY={SECRET}")]).await;
-    let message = slack.shown_in_slack(&["[secret KEY]"]).await;
+    let key = format!("KEY={SECRET}");
+    assert!(clinic.abide(&["run", "billing", "--env", &key]).await.stderr.contains("cannot hold a secret"));
+    let run = clinic.start(&["billing", "--env", &key, "--input", "note=monthly"]).await;
+    let message = slack.shown_in_slack(&["monthly"]).await;
     assert_eq!(slack.shown_in_slack(&["still waits"]).await["thread_ts"], message["ts"]);
 
     let inbox = async |flags: &[&str]| clinic.json(0, &[&["inbox"], flags].concat()).await;
