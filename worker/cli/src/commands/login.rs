@@ -35,13 +35,17 @@ pub async fn login(globals: &Globals, args: LoginArgs) -> Result<Exit> {
     let endpoint = globals.endpoint()?;
     let org = globals.org.clone();
     let mut api = endpoint.open().await?.api;
-    let request =
-        |kind: Kind| GetResourcesRequest { org: org.clone(), kind: kind.to_string(), name: Some(server.clone()) };
+    let request = |kind: Kind| GetResourcesRequest {
+        org: org.clone(),
+        kind: kind.to_string(),
+        name: Some(server.clone()),
+        ..Default::default()
+    };
     let found = match api.get_resources(request(Kind::McpServer)).await {
         Err(no_server) => api.get_resources(request(Kind::Toolset)).await.map_err(|_| no_server)?,
         Ok(found) => found,
     };
-    let document: Value = found.into_inner().documents_json.concat().parse()?;
+    let document: Value = found.into_inner().resources.pop().unwrap_or_default().into_document()?;
     let auth: Option<OAuth> = serde_json::from_value(document["spec"]["auth"].clone())?;
     let Redirect { uri: redirect_uri, listener } = Redirect::open(&auth.unwrap_or_default()).await?;
 

@@ -198,7 +198,7 @@ impl Target {
             session.map(|args| (args.session, args.context_from, args.metadata)).unwrap_or_default();
         Ok(StartRunRequest {
             org: self.globals.org.clone(),
-            agent: self.agent.clone(),
+            name: self.agent.clone(),
             kind: self.kind.map(|kind| kind.to_string()),
             session,
             context_from,
