@@ -4,6 +4,7 @@ use std::ops::Range;
 
 pub use abide_proto::wording::{dollars, number};
 use abide_proto::{
+    approvers::ApprovalProgress,
     id::RunId,
     wording::{line, short, text},
 };
@@ -85,6 +86,21 @@ pub fn run_link(run: RunId, path: &str) -> Markup {
 /// Accepts only an absolute `http`, `https` or `mailto` address.
 pub fn safe_url(address: &str) -> Option<Url> {
     Url::parse(address).ok().filter(|url| matches!(url.scheme(), "http" | "https" | "mailto"))
+}
+
+/// Says who has approved and who is missing.
+pub fn approvers(progress: Option<&ApprovalProgress>) -> Markup {
+    let Some(ApprovalProgress { approved_by, missing, answer }) = progress else { return html! {} };
+    html! {
+        @if !approved_by.is_empty() {
+            p {
+                "Approved by " b { (line(&approved_by.join(", "))) }
+                @if let Some(answer) = answer { ", with " code { (line(answer)) } ". Another answer voids that" }
+                "."
+            }
+        }
+        @for missing in missing { p { "Needs " (line(&missing.to_string())) "." } }
+    }
 }
 
 /// Renders a call's arguments in full. Strings are shown without JSON's escapes, and other values are styled
