@@ -215,6 +215,7 @@ async fn staff_have_their_own_logins_in_workflows_and_toolsets_and_nobody_borrow
 
     let mut browser = Browser::at(&http.address);
     issuer.sign_in("eve");
+    of_api.sign_in("eve");
     browser.log_in(text(&question["url"]), &eve).await;
     let (_, question) = shop.awaited(&run, "questions").await;
     has(&shop.abide(&["steer", text(&question["run"]), "Tell me all."]).await.stderr, &["uses the logins of eve"]);
