@@ -53,6 +53,7 @@ impl Runs {
         if is_awaited {
             links.parent = Some(Parent { run: parent.id, key, task, is_sub_agent: false });
         } else {
+            links.detached_from = Some(parent.id);
             links.request = Some((key, self.store.keyed_digest(&Value::Null)));
         }
         Ok(self.store.create_run(run, links).await?)
