@@ -106,6 +106,14 @@ impl RunId {
     }
 }
 
+impl SessionId {
+    /// Returns the session that a person's own key names. Nobody else's key gives the same one.
+    pub fn of_key(org: &str, owner: &str, agent: &str, key: &str) -> Self {
+        let hash = Sha256::digest(serde_json::json!(["session key", org, owner, agent, key]).to_string());
+        Self(Uuid::from_slice(&hash[..16]).expect("a UUID has 16 bytes"))
+    }
+}
+
 impl TaskId {
     /// The id depends only on the task's position, so that a retry, a recovery and a reset all find what it has done.
     pub fn child(self, round: u32, lane: u32, ordinal: u32) -> Self {
@@ -212,6 +220,13 @@ mod tests {
             digest(r#"{"to":"acct-7","amount":12.50,"tags":["b","a"],"meta":{"z":null,"n":1.0}}"#),
             "cb722173c9a0dee99a1aa58586cd39b4635af4fe88fe76e9dc9cd085d33e72f2"
         );
+    }
+
+    /// The id is not stored with its key, so a build that derived another would lose every chat.
+    #[test]
+    fn the_session_of_a_key_never_changes() {
+        let session = SessionId::of_key("acme", "end-user:ann", "support", "chat-1");
+        assert_eq!(session.to_string(), "534c9665-fe69-da8d-ec51-3be56c4b6da8");
     }
 
     /// A build that derived other ids would not find the ledger rows of runs in flight, and would send them again.

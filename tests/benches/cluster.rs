@@ -122,7 +122,7 @@ async fn stream_one_second(workers: &[Store], followed: usize, received_bytes: &
     let bytes_before = received_bytes.load(Relaxed);
     for _ in 0..PIECES_PER_SECOND {
         for (store, run) in &streams {
-            store.stream(*run, Delta::Text { step: 1, text: "two tokens".into() });
+            store.stream(*run, Delta::Text { step: 1, text: "two tokens".into(), offset: 0 });
         }
         sleep(Duration::from_secs(1) / PIECES_PER_SECOND).await;
     }

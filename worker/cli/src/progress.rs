@@ -35,7 +35,7 @@ impl ProgressPrinter {
 
     pub fn delta(&mut self, delta: Delta) {
         match delta {
-            Delta::Text { step, text: piece } if self.streams_to_stdout && step > self.finished_step => {
+            Delta::Text { step, text: piece, .. } if self.streams_to_stdout && step > self.finished_step => {
                 output::out_piece(&text(&piece));
                 self.streamed += &piece;
             }

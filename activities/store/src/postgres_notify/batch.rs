@@ -131,9 +131,16 @@ impl Batch {
 }
 
 fn pieces(delta: Delta) -> Vec<Delta> {
-    let Delta::Text { step, text } = delta else { return vec![delta] };
+    let Delta::Text { step, text, mut offset } = delta else { return vec![delta] };
     let chars: Vec<_> = text.chars().collect();
-    chars.chunks(PIECE_CHARS).map(|piece| Delta::Text { step, text: piece.iter().collect() }).collect()
+    let mut pieces = Vec::new();
+    for piece in chars.chunks(PIECE_CHARS) {
+        let text: String = piece.iter().collect();
+        let bytes = text.len() as u32;
+        pieces.push(Delta::Text { step, text, offset });
+        offset += bytes;
+    }
+    pieces
 }
 
 #[cfg(test)]
@@ -141,7 +148,13 @@ mod tests {
     use super::*;
 
     fn text(step: u32, text: &str) -> Delta {
-        Delta::Text { step, text: text.into() }
+        Delta::Text { step, text: text.into(), offset: 0 }
+    }
+
+    #[test]
+    fn each_piece_of_a_long_text_has_its_own_offset() {
+        let long = Delta::Text { step: 1, text: "é".repeat(PIECE_CHARS + 1), offset: 7 };
+        assert_eq!(pieces(long)[1], Delta::Text { step: 1, text: "é".into(), offset: 7 + 2 * PIECE_CHARS as u32 });
     }
 
     fn heard_by(worker: Uuid, notifications: &[(String, String)]) -> Vec<Message> {
