@@ -54,6 +54,7 @@ async function main() {
     audit,
     download,
     open: (url) => page.goto(url).then(loaded).then(() => pageStatus),
+    reload: async () => void (await page.reload()),
     back: async () => void (await page.goBack()),
     click: (selector) => page.click(selector),
     fill: (selector, text) => page.fill(selector, text),

@@ -1,17 +1,15 @@
 //! One tab of a real Chromium. Selectors are Playwright's.
 
-use std::{
-    io::{BufRead, BufReader, Write},
-    process::{Child, ChildStdout, Command, Stdio},
-};
+use std::process::Command;
 
 use abide_tests::{Stack, services::installed};
 use serde_json::{Value, json};
 
+use crate::bridge::Bridge;
+
 /// Its methods block, so the stand-ins need a runtime with threads of its own.
 pub struct Browser {
-    bridge: Child,
-    answers: BufReader<ChildStdout>,
+    bridge: Bridge,
     pub address: String,
 }
 
@@ -20,29 +18,25 @@ impl Browser {
     pub async fn signed_in(stack: &Stack, run: Option<&str>) -> Self {
         let link = stack.json(0, &[&["console"], run.as_slice()].concat()).await;
         let link = link["url"].as_str().unwrap();
-        let mut bridge = Command::new(installed("node/bin/node"))
-            .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/interop/browser/bridge.cjs"))
-            .env("NODE_PATH", installed("browser/node_modules"))
-            .env("CHROMIUM", installed("chromium"))
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn()
-            .unwrap();
-        let answers = BufReader::new(bridge.stdout.take().unwrap());
-        let mut browser = Self { bridge, answers, address: link.split("/sign-in").next().unwrap().into() };
-        browser.ask(json!(["open", link]));
+        let mut browser = Self::at(link);
+        browser.address = link.split("/sign-in").next().unwrap().into();
         browser.sees("#live", "Sign out");
+        browser
+    }
+
+    pub fn at(address: &str) -> Self {
+        let mut node = Command::new(installed("node/bin/node"));
+        node.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/interop/browser/bridge.cjs"))
+            .env("NODE_PATH", installed("browser/node_modules"))
+            .env("CHROMIUM", installed("chromium"));
+        let mut browser = Self { bridge: Bridge::start(&mut node), address: address.into() };
+        browser.ask(json!(["open", address]));
         browser
     }
 
     #[track_caller]
     pub fn ask(&mut self, command: Value) -> Value {
-        writeln!(self.bridge.stdin.as_ref().unwrap(), "{command}").unwrap();
-        let mut line = String::new();
-        self.answers.read_line(&mut line).unwrap();
-        let mut answer: Value = line.parse().expect("the bridge has ended");
-        assert!(answer["error"].is_null(), "{command}: {}", answer["error"].as_str().unwrap());
-        answer["value"].take()
+        self.bridge.ask(command)
     }
 
     #[track_caller]
@@ -82,8 +76,6 @@ impl Drop for Browser {
     /// Fails if a script has thrown, opened a dialog, or met the content security policy.
     fn drop(&mut self) {
         let incidents = (!std::thread::panicking()).then(|| self.ask(json!(["incidents"])));
-        // This closes its stdin, at which it closes Chromium.
-        self.bridge.wait().unwrap();
         assert!(incidents.as_ref().is_none_or(|incidents| *incidents == json!([])), "{incidents:#?}");
     }
 }
