@@ -4,6 +4,7 @@
 //! `transcode` makes the call and writes its answer. `openapi` describes the same routes. Other crates add routes that
 //! share the listener, the limits and the errors, by taking an [`ApiClient`].
 
+mod browser_binding;
 mod client;
 mod connections;
 mod error;
@@ -23,6 +24,7 @@ use axum::{
     middleware,
     routing::get,
 };
+pub use browser_binding::BrowserBinding;
 pub use client::{Api, ApiClient, Credentials, RunUpdates};
 pub use connections::{CurrentTlsAcceptor, Listener};
 pub use error::ApiError;

@@ -8,8 +8,7 @@
 use std::sync::Arc;
 
 use abide_api::BeginRequestedLoginRequest;
-use abide_http::{ApiClient, ApiError, Gateway};
-use abide_proto::id::Digest;
+use abide_http::{ApiClient, ApiError, BrowserBinding, Gateway};
 use abide_service::{Api, BrowserCallback};
 use abide_store::PENDING_LOGIN_LIFETIME;
 use axum::{
@@ -17,7 +16,7 @@ use axum::{
     extract::{DefaultBodyLimit, FromRequestParts, Path, RawQuery, State, rejection::FormRejection},
     http::{
         HeaderMap, StatusCode,
-        header::{AUTHORIZATION, CONTENT_SECURITY_POLICY, COOKIE, ORIGIN, REFERRER_POLICY, SET_COOKIE},
+        header::{AUTHORIZATION, CONTENT_SECURITY_POLICY, REFERRER_POLICY, SET_COOKIE},
         request::Parts,
     },
     response::{IntoResponse, Redirect, Response},
@@ -25,17 +24,9 @@ use axum::{
 };
 use maud::{DOCTYPE, Markup, html};
 use serde::Deserialize;
-use serde_json::json;
 use tonic::Status;
-use url::Url;
 
 const MAX_FORM_BYTES: usize = 16 << 10;
-
-/// Which pages may begin a login, and the cookie that ties it to their browser.
-struct BrowserBinding {
-    origins: Vec<String>,
-    is_https: bool,
-}
 
 /// `address` is the one at which browsers reach the worker.
 pub fn routes(api: Api, address: &str, cors_origins: &[String]) -> Router<Gateway> {
@@ -45,40 +36,6 @@ pub fn routes(api: Api, address: &str, cors_origins: &[String]) -> Router<Gatewa
         .layer(DefaultBodyLimit::max(MAX_FORM_BYTES))
         .layer(Extension(Arc::new(BrowserBinding::new(address, cors_origins))))
         .layer(Extension(Arc::new(api)))
-}
-
-impl BrowserBinding {
-    fn new(address: &str, cors_origins: &[String]) -> Self {
-        // With `*`, any page could post its author's token in a visitor's browser, and so collect the visitor's account.
-        let mut origins: Vec<String> = cors_origins.iter().filter(|origin| *origin != "*").cloned().collect();
-        origins.extend(Url::parse(address).map(|url| url.origin().ascii_serialization()));
-        Self { origins, is_https: address.starts_with("https://") }
-    }
-
-    fn allows(&self, headers: &HeaderMap) -> bool {
-        headers.get(ORIGIN).is_some_and(|origin| self.origins.iter().any(|listed| origin == listed))
-    }
-
-    /// With the prefix, a browser lets no sibling domain set the cookie.
-    fn cookie_name(&self, org: &str, server: &str) -> String {
-        let prefix = if self.is_https { "__Host-" } else { "" };
-        format!("{prefix}abide-login-{}", &Digest::of_json(&json!([org, server])).as_str()[..16])
-    }
-
-    fn cookie(&self, org: &str, server: &str, secret: &str) -> String {
-        let name = self.cookie_name(org, server);
-        let seconds = PENDING_LOGIN_LIFETIME.as_secs();
-        let secure = if self.is_https { "; Secure" } else { "" };
-        format!("{name}={secret}; Path=/; Max-Age={seconds}; HttpOnly; SameSite=Lax{secure}")
-    }
-
-    fn secret_in(&self, headers: &HeaderMap, org: &str, server: &str) -> Option<String> {
-        let start = format!("{}=", self.cookie_name(org, server));
-        // Another program on the same hostname may have set a cookie that is not ASCII.
-        let mut cookies = headers.get_all(COOKIE).iter().flat_map(|line| line.as_bytes().split(|byte| *byte == b';'));
-        let secret = cookies.find_map(|cookie| cookie.trim_ascii().strip_prefix(start.as_bytes()))?;
-        String::from_utf8(secret.to_vec()).ok()
-    }
 }
 
 #[derive(Deserialize)]
@@ -101,7 +58,7 @@ async fn begin(
     let client = ApiClient::from_request_parts(&mut request, &gateway).await.map_err(ErrorPage)?;
     let request = BeginRequestedLoginRequest { question, ..Default::default() };
     let begun = client.api().begin_requested_login(request).await?.into_inner();
-    let cookie = binding.cookie(&begun.org, &begun.server, &begun.secret);
+    let cookie = binding.cookie(&begun.org, &begun.server, &begun.secret, PENDING_LOGIN_LIFETIME);
     Ok(([(SET_COOKIE, cookie)], Redirect::to(&begun.authorization_url)).into_response())
 }
 
@@ -172,42 +129,4 @@ fn page(title: &str, body: Markup) -> Response {
         }
     };
     (headers, document).into_response()
-}
-
-#[cfg(test)]
-mod tests {
-    use axum::http::{HeaderName, HeaderValue};
-
-    use super::*;
-
-    fn header(name: HeaderName, value: &str) -> HeaderMap {
-        HeaderMap::from_iter([(name, HeaderValue::from_bytes(value.as_bytes()).unwrap())])
-    }
-
-    #[test]
-    fn only_a_named_origin_begins_a_login() {
-        let binding = BrowserBinding::new("https://abide.example/api", &["*".into(), "https://app.example".into()]);
-        for (origin, is_allowed) in [
-            ("https://abide.example", true),
-            ("https://app.example", true),
-            ("https://other.example", false),
-            ("null", false),
-            ("*", false),
-        ] {
-            assert_eq!(binding.allows(&header(ORIGIN, origin)), is_allowed, "{origin}");
-        }
-        assert!(!binding.allows(&HeaderMap::new()));
-    }
-
-    #[test]
-    fn a_cookie_is_for_one_server_and_no_sibling_domain_can_set_it() {
-        let binding = BrowserBinding::new("https://abide.example", &[]);
-        let cookie = binding.cookie("acme", "shop", "secret");
-        assert!(cookie.starts_with("__Host-") && cookie.ends_with("; HttpOnly; SameSite=Lax; Secure"));
-        let pair = cookie.split(';').next().unwrap();
-        let sent = header(COOKIE, &format!("name=Zoë; {pair}"));
-        assert_eq!(binding.secret_in(&sent, "acme", "shop").as_deref(), Some("secret"));
-        assert_eq!(binding.secret_in(&sent, "acme", "mail"), None);
-        assert_eq!(binding.secret_in(&header(COOKIE, pair.trim_start_matches("__Host-")), "acme", "shop"), None);
-    }
 }
