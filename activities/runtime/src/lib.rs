@@ -11,6 +11,7 @@ mod interruption;
 pub mod jq;
 pub mod keyed_mutex;
 pub mod lookaheads;
+pub mod logins;
 pub mod model_call_account;
 pub mod model_health;
 pub mod model_steps;

@@ -6,5 +6,6 @@ mod drift;
 mod hostile;
 mod identity;
 mod oauth;
+mod own_logins;
 mod server;
 mod toolsets;

@@ -6,12 +6,13 @@ pub mod transcript;
 
 use std::sync::Arc;
 
-use abide_dispatch::{CallContext, Evaluator};
+use abide_dispatch::{CallContext, Evaluator, mcp_store::ServerKey};
 use abide_documents::{McpServerUsage, OnUnknownOutcome, variables::Variables};
 use abide_mask::Mask;
 use abide_mcp::Server;
 use abide_proto::{
     caller::Caller,
+    catalog::Verdicts,
     failure::Code,
     id::{Digest, RunId, SessionId},
     placeholders::Values,
@@ -85,6 +86,8 @@ pub struct RunContext {
     pub family: RunId,
     pub family_session: SessionId,
     pub caller: Caller,
+    /// The user whose own logins it uses.
+    pub login_user: Option<String>,
     /// A digest of an earlier session.
     pub earlier: Option<String>,
     pub session: SessionId,
@@ -165,6 +168,7 @@ impl Contexts {
             shared_plans: self.shared_plans.clone(),
             org: run_info.org,
             caller: run_info.caller,
+            login_user: run_info.login_user,
             incarnation,
             family: run_info.family,
             family_session: run_info.family_session,
@@ -296,6 +300,27 @@ impl RunContext {
 
     pub fn server(&self, slug: &str) -> Server {
         Server::new(&self.store, &self.org, &self.run_spec.servers[slug], &self.variables.servers[slug], &self.caller)
+            .with_login_user(self.login_user.as_deref())
+    }
+
+    /// Returns the key under which the run stores verdicts, if they are only for its user.
+    ///
+    /// A user may be able to change the tools that a server shows them, and so to mislead the classifier about the others.
+    pub fn own_verdicts_key(&self, slug: &str) -> Option<ServerKey> {
+        let has_per_user_logins = self.run_spec.servers.get(slug)?.spec.has_per_user_logins();
+        let server = ServerKey { org: self.org.clone(), slug: slug.to_owned() };
+        if has_per_user_logins { Some(server.for_user(self.login_user.as_deref()?)) } else { None }
+    }
+
+    /// Returns the organisation's verdicts on a server's tools, and the user's own where it has none.
+    pub async fn verdicts(&self, slug: &str) -> Result<Verdicts> {
+        let mut verdicts = self.store.verdicts(&ServerKey { org: self.org.clone(), slug: slug.to_owned() }).await?;
+        if let Some(key) = self.own_verdicts_key(slug) {
+            for (fingerprint, verdict) in self.store.verdicts(&key).await? {
+                verdicts.entry(fingerprint).or_insert(verdict);
+            }
+        }
+        Ok(verdicts)
     }
 
     pub async fn call_context<'a>(&self, tool: &'a PlannedTool) -> Result<CallContext<'a>> {
