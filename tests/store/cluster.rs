@@ -174,7 +174,7 @@ async fn a_message_waits_while_a_later_one_of_its_workflow_is_being_sent() {
 }
 
 fn text(text: &str) -> Delta {
-    Delta::Text { step: 1, text: text.into() }
+    Delta::Text { step: 1, text: text.into(), offset: 0 }
 }
 
 async fn next_delta(watch: &mut Watch) -> Delta {

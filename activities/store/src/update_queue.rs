@@ -28,13 +28,13 @@ pub(crate) struct UpdateQueue {
 impl UpdateQueue {
     pub fn push(&mut self, update: &RunUpdate) {
         match update {
-            RunUpdate::Delta(Delta::Text { step, text }) => self.push_text(*step, text),
+            RunUpdate::Delta(Delta::Text { step, text, offset }) => self.push_text(*step, text, *offset),
             _ if self.updates.back() == Some(update) => {}
             _ => self.updates.push_back(update.clone()),
         }
     }
 
-    fn push_text(&mut self, step: u32, text: &str) {
+    fn push_text(&mut self, step: u32, text: &str, offset: u32) {
         if self.dropped_step == Some(step) {
             return;
         }
@@ -46,10 +46,12 @@ impl UpdateQueue {
         }
         let is_behind = self.updates.len() >= JOIN_AFTER;
         match self.updates.back_mut() {
-            Some(RunUpdate::Delta(Delta::Text { step: last_step, text: last })) if is_behind && *last_step == step => {
+            Some(RunUpdate::Delta(Delta::Text { step: last_step, text: last, offset: last_offset }))
+                if is_behind && *last_step == step && *last_offset + last.len() as u32 == offset =>
+            {
                 last.push_str(text)
             }
-            _ => self.updates.push_back(RunUpdate::Delta(Delta::Text { step, text: text.into() })),
+            _ => self.updates.push_back(RunUpdate::Delta(Delta::Text { step, text: text.into(), offset })),
         }
     }
 
@@ -67,14 +69,18 @@ mod tests {
     use super::*;
 
     fn text(step: u32, text: &str) -> RunUpdate {
-        RunUpdate::Delta(Delta::Text { step, text: text.into() })
+        RunUpdate::Delta(Delta::Text { step, text: text.into(), offset: 0 })
     }
 
     #[test]
     fn a_slow_reader_gets_all_the_text_in_few_pieces() {
         let mut queue = UpdateQueue::default();
         let pieces: Vec<_> = (0..1000).map(|number| format!("{number} ")).collect();
-        pieces.iter().for_each(|piece| queue.push(&text(1, piece)));
+        let mut offset = 0;
+        for piece in &pieces {
+            queue.push(&RunUpdate::Delta(Delta::Text { step: 1, text: piece.clone(), offset }));
+            offset += piece.len() as u32;
+        }
         assert_eq!(queue.updates.len(), JOIN_AFTER);
         let mut received = String::new();
         while let Some(RunUpdate::Delta(Delta::Text { text, .. })) = queue.pop() {
