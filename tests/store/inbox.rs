@@ -177,6 +177,8 @@ async fn a_page_costs_the_same_however_many_items_wait() {
     for (small, large) in times[0].iter().zip(times[1]) {
         assert!(large < *small * 3, "{times:?}");
     }
+    let patient = InboxQuery { limit: 25, search_time: Duration::from_secs(600), ..queries[3].clone() };
+    assert_eq!(store.inbox("o", &patient).await.unwrap().next, None);
     assert_eq!(store.inbox("o", &InboxQuery { limit: 1, ..of_customer("7") }).await.unwrap().waiting.approvals, [refund]);
 }
 

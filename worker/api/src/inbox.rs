@@ -1,5 +1,7 @@
 //! Lists what waits for a person, and takes their decisions, answers and events.
 
+use std::time::Duration;
+
 use abide_api::{AnswerRequest, DecideRequest, ListInboxRequest, ListInboxResponse, Page, SendEventRequest, cursor_after};
 use abide_proto::{
     access::Permission,
@@ -17,6 +19,8 @@ use tonic::{Code, Status};
 use super::{Api, HandlerError, Result};
 
 const MAX_METADATA_FILTERS: usize = 16;
+/// Filters that each find many items can have few in common. A page that is not full by then ends with a cursor.
+const SEARCH_TIME: Duration = Duration::from_secs(1);
 
 impl Api {
     pub(super) async fn inbox(&self, request: ListInboxRequest) -> Result<ListInboxResponse> {
@@ -40,6 +44,7 @@ impl Api {
             newest_first,
             after,
             limit,
+            search_time: SEARCH_TIME,
         };
         let page = self.store.inbox(&org, &query).await?;
         let next_cursor = page.next.map(|position| cursor_after(list, &position));
@@ -56,6 +61,7 @@ impl Api {
         if self.bearer.end_user().is_some() && !self.store.is_confirmed_by_end_user(&approval.id.to_string()).await? {
             return Err(Status::permission_denied("a member of staff has to decide this").into());
         }
+        self.require_environments_to_decide(approval.run).await?;
         let actor = self.actor(&request.org).await?;
         let subject = decision.describe(&approval);
         let decided = self.runs.decide(self.activities.evaluator(), &request.org, approval, decision, &actor).await;
@@ -68,6 +74,7 @@ impl Api {
         if !self.may_answer(&question).await? {
             return Err(Status::permission_denied("a member of staff has to answer this").into());
         }
+        self.require_environments_to_decide(question.run).await?;
         let content_json = request.content.as_ref().map_or("{}", |json| &json.text);
         let reply = if request.decline { Reply::Decline } else { Reply::Accept { content_json } };
         let actor = self.actor(&request.org).await?;

@@ -3,7 +3,10 @@
 //! A query is a list of conditions, each of which wants one of some keys. A page follows the condition that has the fewest
 //! waits ahead, and looks each of those up under the other conditions.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use abide_proto::{actor::Actor, placeholders::Values, run::Waiting};
 use abide_rules::approval::tally::keys_of;
@@ -13,8 +16,8 @@ use crate::{Result, Store, approvers::push_may_decide, sql};
 
 /// Counting stops one past this number.
 const MAX_COUNTED_WAITS: u64 = 1000;
-/// A page ends early once it has looked at this many waits that some condition turned down.
-const MAX_PASSED_OVER: usize = 2000;
+/// A page never ends early before it has looked at this many waits that some condition turned down.
+const MIN_PASSED_OVER: usize = 2000;
 
 #[derive(Clone, Debug, Default)]
 pub struct InboxQuery {
@@ -32,6 +35,8 @@ pub struct InboxQuery {
     /// The `next` of the page before.
     pub after: Option<String>,
     pub limit: u32,
+    /// For how long to look for the waits that fill the page.
+    pub search_time: Duration,
 }
 
 #[derive(Debug, Default)]
@@ -115,6 +120,7 @@ impl Store {
         let mut range = Range { org, newest_first: query.newest_first, after: query.after.clone() };
         let followed = others.swap_remove(self.narrowest(&range, &others).await?);
 
+        let deadline = Instant::now() + query.search_time;
         let limit = query.limit as usize;
         let mut page = InboxPage::default();
         let mut listed = 0;
@@ -125,7 +131,8 @@ impl Store {
             let candidates = self.candidates(&range, &followed, &others, query.decider.as_ref(), batch_size).await?;
             let is_last_batch = candidates.len() < batch_size;
             for candidate in candidates {
-                if passed_over == MAX_PASSED_OVER || (candidate.is_match && listed == limit) {
+                let is_out_of_time = passed_over >= MIN_PASSED_OVER && Instant::now() >= deadline;
+                if is_out_of_time || (candidate.is_match && listed == limit) {
                     return Ok(InboxPage { next: range.after, ..page });
                 }
                 if candidate.is_match {

@@ -37,9 +37,10 @@ pub async fn page(mut user: User, Query(filter): Query<InboxFilter>) -> Result<M
         @if !is_inbox_empty || filter.is_narrowed() { (filter.form()) }
         @if is_inbox_empty {
             (components::empty(Icon::CHECK, "Nothing waits for you", html! { "Approvals, reviews and questions show up here as they come." }))
+        } @else if waiting.is_empty() && next_cursor.is_some() {
+            p.notice #search-unfinished { "No item meets these filters so far, but the search is not over. Choose Next to go on." }
         } @else if waiting.is_empty() {
-            @let hint = if next_cursor.is_some() { "The next page may have some." } else { "Other items wait elsewhere in the inbox." };
-            (components::empty(Icon::CHECK, "Nothing on this page", html! { (hint) }))
+            (components::empty(Icon::CHECK, "Nothing on this page", html! { "Other items wait elsewhere in the inbox." }))
         }
         (cards(&user, &waiting))
         (filter.pager(next_cursor.as_deref()))
