@@ -174,11 +174,7 @@ fn button(label: &str, action: &str, style: &str, value: String) -> Value {
 fn literal(untrusted: &str) -> String {
     let mut escaped = String::new();
     for character in wording::text(untrusted).chars() {
-        let is_invisible = matches!(
-            character,
-            '\u{ad}' | '\u{200b}'..='\u{200d}' | '\u{2060}'..='\u{2064}' | '\u{feff}' | '\u{e0000}'..='\u{e01ef}'
-        );
-        if is_invisible {
+        if is_invisible(character) {
             for unit in character.encode_utf16(&mut [0; 2]) {
                 escaped += &format!("\\u{unit:04x}");
             }
@@ -189,6 +185,17 @@ fn literal(untrusted: &str) -> String {
     ["amp;", "lt;", "gt;"]
         .iter()
         .fold(escaped, |escaped, entity| escaped.replace(&format!("&{entity}"), &format!("\\u0026{entity}")))
+}
+
+/// These are the characters that Unicode lets a renderer ignore, such as joiners, fillers and variation selectors.
+fn is_invisible(character: char) -> bool {
+    matches!(
+        character,
+        '\u{ad}' | '\u{34f}' | '\u{61c}' | '\u{115f}'..='\u{1160}' | '\u{17b4}'..='\u{17b5}' | '\u{180b}'..='\u{180f}'
+            | '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{206f}' | '\u{3164}'
+            | '\u{fe00}'..='\u{fe0f}' | '\u{feff}' | '\u{ffa0}' | '\u{fff0}'..='\u{fff8}' | '\u{1bca0}'..='\u{1bca3}'
+            | '\u{1d173}'..='\u{1d17a}' | '\u{e0000}'..='\u{e0fff}'
+    )
 }
 
 /// Counts in the least favourable way, which is as ASCII JSON with HTML's signs escaped.
@@ -256,7 +263,7 @@ mod tests {
 
     #[test]
     fn the_arguments_read_back_as_they_are_and_hide_nothing() {
-        let text = r#"{"n": 12345678901234567890123, "to": "``` <!here> &lt; \\&amp; a\u200b\u202eb\udb40\udc41 :x:"}"#;
+        let text = r#"{"n": 12345678901234567890123, "to": "``` <!here> &lt; \\&amp; a\u200b\ufe01\u3164\u202eb\udb40\udc41 :x:"}"#;
         let approval = approval(text.parse().unwrap());
         let blocks = open(&approval).blocks();
         let shown = blocks[0]["elements"][2]["elements"][0]["text"].as_str().unwrap();
@@ -274,7 +281,9 @@ mod tests {
         assert!(!approve.has_shown(&approval(json!({"amount": 5000}))) && !reject.has_shown(&small));
 
         let long_message = Approval { message: "x".repeat(8000), ..small.clone() };
-        for long in [approval(json!({"note": "x".repeat(8000)})), approval(json!(["x", "語".repeat(1400)])), long_message] {
+        for long in
+            [approval(json!({"note": "x".repeat(8000)})), approval(json!(["x", "語".repeat(1400)])), long_message]
+        {
             let blocks = open(&long).blocks();
             let [reject] = &clicks(&blocks)[..] else { panic!("it has one button") };
             assert!(reject.decision == Decision::Rejected && !reject.has_shown(&long) && !approve.has_shown(&long));

@@ -28,6 +28,7 @@ pub use approval_message::{ApprovalClick, ApprovalMessage, PostedMessage};
 use aws_lc_rs::hmac;
 use jiff::Timestamp;
 use reqwest::header::HeaderMap;
+pub use slack::SIGNING_SECRET as SLACK_SIGNING_SECRET;
 pub use template::{Template, fill_template};
 
 /// How many messages a long answer may take.

@@ -14,7 +14,7 @@ use crate::{
 };
 
 pub(crate) const BOT_TOKEN: &str = "SLACK_BOT_TOKEN";
-pub(crate) const SIGNING_SECRET: &str = "SLACK_SIGNING_SECRET";
+pub const SIGNING_SECRET: &str = "SLACK_SIGNING_SECRET";
 const BASE_URL: &str = "https://slack.com/api";
 pub(crate) const FILE_HOSTS: &[&str] = &["files.slack.com"];
 const MAX_SIGNATURE_AGE_SECONDS: u64 = 5 * 60;

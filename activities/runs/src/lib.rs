@@ -27,6 +27,7 @@ mod recording;
 mod recover;
 mod schedule;
 mod send_event;
+mod signing_secret;
 mod slack_approvals;
 mod start;
 mod start_from_temporal;
@@ -43,14 +44,14 @@ use abide_workspace::WorkspaceRoot;
 
 pub use crate::{
     answer::Reply,
-    apply::{ApplyOutcome, DocumentBatch},
+    apply::{ApplyOutcome, DocumentBatch, RuleFinding, check_approver_rules},
     children::{ParentRun, WorkflowCall, available_sub_agents},
     control::RunCommand,
     decide::DecisionRequest,
     decide_files::{FileReview, ReviewedFile},
     error::{Error, Result},
     forget::{ErasureReport, ErasureRequest},
-    inputs::{Attachment, RequestedEntry, RequestedInputs, RequestedSource},
+    inputs::{Attachment, RequestedEntry, RequestedInputs, RequestedSource, check_attachments},
     limits::{MAX_INPUT_BYTES, MAX_METADATA_BYTES, check_message},
     prepare::LimitOverrides,
     schedule::ScheduledStart,

@@ -14,7 +14,10 @@ use abide_proto::{
 use abide_store::{ApprovalPost, ApprovalToPost, Channel, PostOutcome};
 use tokio::time::timeout;
 
-use crate::{Error, Result, Runs};
+use crate::{
+    Error, Result, Runs,
+    signing_secret::{SECRET_NOT_HIDDEN, has_hidden_signing_secret},
+};
 
 const ATTEMPT_LIMIT: Duration = Duration::from_secs(15);
 const LEASE: Duration = Duration::from_secs(20);
@@ -52,6 +55,9 @@ impl Runs {
 
     /// Returns the approval that the click is about, if this channel may decide it in that way.
     pub async fn approval_of_click(&self, channel: &Channel, click: &ApprovalClick) -> Result<Approval> {
+        if !has_hidden_signing_secret(&self.store, channel).await? {
+            return Err(Error::refused(SECRET_NOT_HIDDEN));
+        }
         let Some(subject) = self.store.approval_to_post(&channel.org, click.approval).await? else {
             return Err(Error::NotFound("this approval no longer exists".into()));
         };

@@ -6,7 +6,7 @@ use abide_documents::{EnvironmentSpec, Kind, Spec, variables::PROVIDER_ADDRESSES
 use abide_proto::{misspelt_keys, names::slugify, placeholders::Values};
 use abide_rules::{plan::RunSpec, value_origins::ValueOrigins};
 
-use crate::{Error, Result, Runs};
+use crate::{Error, Result, Runs, signing_secret::without_signing_secret};
 
 /// The sources of a run's values. Each field wins over those above it.
 #[derive(Default)]
@@ -58,7 +58,7 @@ impl GivenValues {
 }
 
 impl Runs {
-    /// Returns one environment for each name, with its secrets.
+    /// Returns one environment for each name, with its secrets except Slack's signing secret.
     pub(crate) async fn load_environments(&self, org: &str, names: &[String]) -> Result<Vec<EnvironmentSpec>> {
         let mut stored = Vec::new();
         for name in names {
@@ -66,7 +66,7 @@ impl Runs {
             let Spec::Environment(environment) = self.store.reveal(&resource)?.spec else {
                 unreachable!("it was found by its kind")
             };
-            stored.push(environment);
+            stored.push(without_signing_secret(environment));
         }
         Ok(stored)
     }

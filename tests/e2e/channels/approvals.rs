@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use crate::{clinic::Clinic, shop::PRIVATE};
 
 const WAITING: &str = "A colleague is on it.";
+const PEOPLE: &str = "U1: ada, U2: bob, U3: Cy, U4: dan";
 const SECRET: &str = "a-s3cr3t-of-the-agent";
 
 /// The channel `team` waits for staff, and posts to `#refunds`. A charge of over 100 needs two of three people.
@@ -27,13 +28,13 @@ spec:
         clinic.token("default", person, "approve").await;
     }
     clinic.apply(&(Clinic::yaml() + &server)).await;
-    clinic.apply(&channels(&clinic, "U1: ada, U2: bob, U3: cy, U4: dan")).await;
+    clinic.apply(&channels(&clinic, PEOPLE)).await;
     clinic
 }
 
 fn channels(clinic: &Clinic, people: &str) -> String {
     let approvals = format!("approvals: {{conversation: '#refunds', agents: ['*'], people: {{{people}}}}}");
-    let settings = format!("wait_for_staff: true, waiting_message: {WAITING}, slack: {{{approvals}, ");
+    let settings = format!("app_ref: apps, wait_for_staff: true, waiting_message: {WAITING}, slack: {{{approvals}, ");
     clinic.messenger.yaml("receptionist").replace("slack: {", &settings)
 }
 
@@ -98,13 +99,29 @@ async fn a_message_follows_its_call_and_approves_only_what_it_has_shown() {
     let slack = &clinic.messenger;
     let url = clinic.webhook("team").await;
 
-    // Only an administrator says who is who.
+    // Only an administrator says who is who, and which secret signs their clicks.
     let deployer = clinic.token("default", "eve", "apply").await;
-    clinic.write("eve.yaml", channels(&clinic, "U5: ada"));
     let socket = format!("unix:{}", clinic.home().join("run/api.sock").display());
     let as_deployer = [("ABIDE_ADDRESS", socket.as_str()), ("ABIDE_TOKEN", &deployer)];
-    let refused = clinic.abide_with(&as_deployer, &["apply", "-f", "eve.yaml"]).await;
-    assert!(refused.stderr.contains("needs the permission `admin`"), "{}", refused.stderr);
+    let same = channels(&clinic, PEOPLE);
+    let other_secret =
+        same.replace("SIGNING_SECRET: {is_secret: true, value: ", "SIGNING_SECRET: {is_secret: true, value: x");
+    let other_app = same.replace("app_ref: apps, wait", "app_ref: other, wait");
+    for changed in [channels(&clinic, "U5: ada"), other_secret, other_app] {
+        clinic.write("eve.yaml", changed);
+        let refused = clinic.abide_with(&as_deployer, &["apply", "-f", "eve.yaml"]).await;
+        assert!(refused.stderr.contains("needs the permission `admin`"), "{}", refused.stderr);
+    }
+    clinic.write("eve.yaml", same.clone());
+    clinic.abide_with(&as_deployer, &["apply", "-f", "eve.yaml"]).await.exits(0);
+
+    // No run is given that secret.
+    let reader = "document: {dsl: 1.0.0, namespace: shop, name: reader, version: 1.0.0}
+env: {SLACK_SIGNING_SECRET: {is_secret: true}}
+do: [{copy: {set: {length: '${ $secrets.SLACK_SIGNING_SECRET | length }'}}}]";
+    clinic.apply(reader).await;
+    let unread = clinic.abide(&["run", "reader", "--environment", "apps"]).await;
+    assert!(unread.stderr.contains("SLACK_SIGNING_SECRET"), "{}", unread.stderr);
 
     // Slack does not take the first attempt.
     slack.fail(200, json!({"ok": false, "error": "not_in_channel"}));
@@ -131,7 +148,8 @@ do:
     assert_eq!(slack.shown_in_slack(&["still waits"]).await["thread_ts"], message["ts"]);
 
     let inbox = async |flags: &[&str]| clinic.json(0, &[&["inbox"], flags].concat()).await;
-    let runs_in = |page: &Value| json!(Vec::from_iter(page["approvals"].as_array().unwrap().iter().map(|it| &it["run"])));
+    let runs_in =
+        |page: &Value| json!(Vec::from_iter(page["approvals"].as_array().unwrap().iter().map(|it| &it["run"])));
     let newest = inbox(&["--newest", "--limit", "1"]).await;
     let older = inbox(&["--newest", "--cursor", newest["next_cursor"].as_str().unwrap()]).await;
     assert_eq!([runs_in(&newest), runs_in(&older)], [json!([run]), json!([long_run])]);
@@ -139,6 +157,12 @@ do:
     assert_eq!(runs_in(&inbox(&["--agent", "billing", "--tool", "shop/charge"]).await), json!([run]));
     assert_eq!(runs_in(&inbox(&["--metadata", "customer=7"]).await), json!([long_run]));
     assert_eq!(runs_in(&inbox(&["--mine"]).await), json!([long_run]));
+
+    // A signing secret that anybody can read proves nothing.
+    clinic.apply(&same.replace("SIGNING_SECRET: {is_secret: true", "SIGNING_SECRET: {is_secret: false")).await;
+    assert_eq!(click(&message, "Approve", "U3").to(&url).await.0, 200);
+    slack.shown_in_slack(&["clicks count only if"]).await;
+    clinic.apply(&same).await;
 
     // One is decided on the command line, and the other in Slack.
     clinic.abide(&["skip", older["approvals"][0]["id"].as_str().unwrap()]).await.exits(0);

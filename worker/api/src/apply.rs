@@ -31,16 +31,15 @@ pub(super) async fn apply(api: &Api, request: ApplyRequest) -> Result<ApplyRespo
     batch.openapi_documents = openapi_documents.map(|file| ((file.folder, file.path), file.content)).collect();
     let skill_files = request.skills.into_iter().flat_map(|skill| skill.files);
     batch.blobs = skill_files.filter(|file| !is_secret(&file.path)).map(|file| file.content).collect();
-    for Document { metadata, spec } in batch.documents.iter().map(|located| &located.document) {
+    for document @ Document { metadata, spec } in batch.documents.iter().map(|located| &located.document) {
         bearer.require_org(metadata.org.as_deref().unwrap_or(org))?;
         if matches!(spec, Spec::Trigger(trigger) if trigger.names_sender()) {
             bearer.require(Permission::Channel, &format!("the sender in the metadata of `{}`", metadata.slug))?;
         }
-        if let Spec::AgentChannel(channel) = spec {
-            let stored = api.store.channel(metadata.org.as_deref().unwrap_or(org), &metadata.slug).await?;
-            if channel.names_other_people_than(stored.as_ref().map(|stored| &stored.spec)) {
-                bearer.require(Permission::Admin, &format!("saying who a Slack user of `{}` is", metadata.slug))?;
-            }
+        if !bearer.may(Permission::Admin)
+            && let Some(change) = api.runs.change_of_trust_in_slack(org, document).await?
+        {
+            bearer.require(Permission::Admin, &change)?;
         }
         if let Some(label) = metadata.labels.keys().find(|label| label.starts_with(RESERVED_LABELS)) {
             bearer.require(Permission::ReservedLabels, &format!("the label `{label}` of `{}`", metadata.slug))?;
@@ -56,9 +55,10 @@ pub(super) async fn apply(api: &Api, request: ApplyRequest) -> Result<ApplyRespo
 
     let receives_webhooks = api.worker.receives_webhooks();
     let ApplyOutcome { applied, diagnostics } = api.runs.apply(org, batch, &bearer.name, receives_webhooks).await?;
-    // The documents are stored, and their rules hold whether or not this succeeds.
-    if let Err(error) = api.runs.apply_rules_to_waiting_calls(api.activities.evaluator(), &applied).await {
-        tracing::warn!(%error, "cannot show new rules for approvers on the calls that wait");
+    for resource in &applied {
+        api.runs
+            .apply_rules_to_waiting_calls(api.activities.evaluator(), &resource.org, resource.kind, &resource.slug)
+            .await;
     }
 
     let mut changes_by_org = BTreeMap::<_, Vec<_>>::new();

@@ -4,7 +4,10 @@ use abide_channel::ChannelClient;
 use abide_documents::{Diagnostic, Kind, LocatedDocument, Severity, Spec, WorkspaceSpec};
 use abide_store::Store;
 
-use crate::Result;
+use crate::{
+    Result,
+    signing_secret::{SECRET_NOT_HIDDEN, has_hidden_signing_secret},
+};
 
 pub(super) async fn channel_warnings(
     store: &Store,
@@ -29,7 +32,10 @@ pub(super) async fn channel_warnings(
         Spec::Agent(agent) => workspace_problem(&agent.workspace?),
         _ => None,
     });
+    let refuses_clicks =
+        channel.spec.slack_approvals().is_some() && !has_hidden_signing_secret(store, &channel).await?;
     let warnings = [
+        refuses_clicks.then(|| warning("/spec/slack/approvals", SECRET_NOT_HIDDEN.into())),
         problem.map(|why| warning("/spec/agent_ref", why.into())),
         (!lacks.is_empty()).then(|| warning("/spec/environment_refs", lacking)),
         (!receives_webhooks).then(|| warning("/spec/enabled", no_listener.into())),
