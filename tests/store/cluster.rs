@@ -186,6 +186,33 @@ async fn next_delta(watch: &mut Watch) -> Delta {
 }
 
 #[tokio::test]
+async fn a_follower_that_comes_in_the_middle_of_a_reply_begins_with_the_text_so_far() {
+    let home = TestHome::new().await;
+    let [streamer, other] = two_workers(&home).await;
+    let run = RunId::from(Uuid::new_v4());
+    let piece = |text: &str, offset| Delta::Text { step: 1, text: text.into(), offset };
+    for delta in [text("void"), Delta::Reset { step: 1 }, text("It "), piece("is ", 3)] {
+        streamer.stream(run, delta);
+    }
+    let mut watches = vec![streamer.follow(run)];
+    if home.is_on_postgres() {
+        watches.push(other.follow(run));
+    }
+    for watch in &mut watches {
+        assert_eq!(within("the text so far", next_delta(watch)).await, text("It is "));
+    }
+    streamer.stream(run, piece("done", 6));
+    for watch in &mut watches {
+        assert_eq!(within("the next piece", next_delta(watch)).await, piece("done", 6));
+    }
+
+    streamer.end_stream(run);
+    let mut after_the_end = streamer.follow(run);
+    streamer.stream(run, text("next"));
+    assert_eq!(next_delta(&mut after_the_end).await, text("next"));
+}
+
+#[tokio::test]
 async fn on_postgres_streamed_text_reaches_only_the_workers_that_follow_its_run() {
     let home = TestHome::new().await;
     if !home.is_on_postgres() {

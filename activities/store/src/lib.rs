@@ -24,6 +24,7 @@ mod content_references;
 mod control;
 mod deliveries;
 mod dispatch_store;
+mod drafts;
 mod erasure;
 mod error;
 mod events;

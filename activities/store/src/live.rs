@@ -13,6 +13,7 @@ use tokio::sync::{Notify, mpsc};
 use crate::{
     Store,
     change_signals::{ChangeSignals, Changes, FOLLOWED_RUNS},
+    drafts::Drafts,
     update_queue::{RunUpdate, UpdateQueue},
 };
 
@@ -33,6 +34,8 @@ pub(crate) trait OtherWorkers: Send + Sync {
 #[derive(Default)]
 pub(crate) struct UpdateChannels {
     runs: Mutex<HashMap<RunId, Vec<Arc<Watcher>>>>,
+    /// This is locked while a piece is sent and while a follower is added, so that a follower gets each piece once.
+    pub drafts: Mutex<Drafts>,
     pub working_runs: Arc<ChangeSignals>,
     followed_runs: Arc<ChangeSignals>,
     pub tokens_of_streams: Arc<ChangeSignals>,
@@ -97,9 +100,14 @@ impl Store {
     }
 
     /// Does the same as [`Self::watch`] for a client, which may wait for days. It also asks the other workers for the text that
-    /// they stream for the run.
+    /// they stream for the run. In the middle of a reply, its first piece is the text so far.
     pub fn follow(&self, run: RunId) -> Watch {
+        let drafts = self.live.drafts.lock();
         let mut watch = self.watch(run);
+        if let Some(draft) = drafts.of(run) {
+            watch.watcher.queue.lock().push(&RunUpdate::Delta(draft));
+        }
+        drop(drafts);
         watch.followed = Some(self.live.followed_runs.subscribe(run.to_string(), &FOLLOWED_RUNS, &self.db.read));
         if let Some(other_workers) = &self.live.other_workers {
             other_workers.follow(run);
@@ -110,7 +118,14 @@ impl Store {
     /// Sends a piece of a reply to the run's watchers. It reaches another process only on PostgreSQL, and only if that
     /// process follows the run.
     pub fn stream(&self, run: RunId, delta: Delta) {
+        let mut drafts = self.live.drafts.lock();
+        drafts.apply(run, &delta);
         self.live.publish(run, RunUpdate::Delta(delta));
+    }
+
+    /// Forgets the text that [`Self::stream`] has kept for late followers.
+    pub fn end_stream(&self, run: RunId) {
+        self.live.drafts.lock().remove(run);
     }
 }
 
@@ -132,6 +147,11 @@ impl Watch {
                 () = poll => return RunUpdate::Changed,
             }
         }
+    }
+
+    /// Notes that the caller has read this step's stored reply. No piece of it, or of an earlier one, comes afterwards.
+    pub fn skip_text_through(&mut self, step: u32) {
+        self.watcher.queue.lock().last_read_step = Some(step);
     }
 
     pub async fn changed(&mut self) {

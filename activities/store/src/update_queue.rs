@@ -23,6 +23,8 @@ pub(crate) struct UpdateQueue {
     text_bytes: usize,
     /// The reader fell too far behind in this step, and gets its text only from the stored reply.
     dropped_step: Option<u32>,
+    /// The reader has the stored replies up to this step, so pieces of them would repeat their text.
+    pub last_read_step: Option<u32>,
 }
 
 impl UpdateQueue {
@@ -40,8 +42,9 @@ impl UpdateQueue {
         }
         self.text_bytes += text.len();
         if self.text_bytes > MAX_TEXT_BYTES {
-            let updates = [RunUpdate::Delta(Delta::Reset { step }), RunUpdate::Changed].into();
-            *self = Self { updates, text_bytes: 0, dropped_step: Some(step) };
+            self.updates = [RunUpdate::Delta(Delta::Reset { step }), RunUpdate::Changed].into();
+            self.text_bytes = 0;
+            self.dropped_step = Some(step);
             return;
         }
         let is_behind = self.updates.len() >= JOIN_AFTER;
@@ -56,11 +59,17 @@ impl UpdateQueue {
     }
 
     pub fn pop(&mut self) -> Option<RunUpdate> {
-        let update = self.updates.pop_front()?;
-        if let RunUpdate::Delta(Delta::Text { text, .. }) = &update {
-            self.text_bytes -= text.len();
+        loop {
+            let update = self.updates.pop_front()?;
+            let RunUpdate::Delta(delta) = &update else { return Some(update) };
+            if let Delta::Text { text, .. } = delta {
+                self.text_bytes -= text.len();
+            }
+            let (Delta::Text { step, .. } | Delta::Reset { step }) = *delta;
+            if self.last_read_step.is_none_or(|last_read| step > last_read) {
+                return Some(update);
+            }
         }
-        Some(update)
     }
 }
 
@@ -87,6 +96,20 @@ mod tests {
             received += &text;
         }
         assert_eq!(received, pieces.concat());
+        assert_eq!(queue.text_bytes, 0);
+    }
+
+    #[test]
+    fn no_piece_of_a_reply_comes_after_the_stored_reply() {
+        let mut queue = UpdateQueue::default();
+        let reset = RunUpdate::Delta(Delta::Reset { step: 1 });
+        for update in [RunUpdate::Changed, text(1, "broken"), reset, text(1, "first"), text(2, "second")] {
+            queue.push(&update);
+        }
+        assert_eq!(queue.pop(), Some(RunUpdate::Changed));
+        queue.last_read_step = Some(1);
+        queue.push(&text(1, "from another worker"));
+        assert_eq!([queue.pop(), queue.pop()], [Some(text(2, "second")), None]);
         assert_eq!(queue.text_bytes, 0);
     }
 

@@ -57,3 +57,9 @@ impl<'a> Streamer<'a> {
         result
     }
 }
+
+impl Drop for Streamer<'_> {
+    fn drop(&mut self) {
+        self.store.end_stream(self.step.run);
+    }
+}

@@ -17,7 +17,7 @@ use std::{
 };
 
 use abide_postgres::{Parameter, PipelineStatement};
-use abide_proto::id::RunId;
+use abide_proto::{event::Delta, id::RunId};
 use batch::{Batch, Message, SHARED_CHANNEL, channel_of};
 use followers::Followers;
 use parking_lot::Mutex;
@@ -48,6 +48,12 @@ struct Relay {
 
 enum Queued {
     Message(Message),
+    /// A piece of text, for the workers that followed its run when it was streamed.
+    Delta {
+        run: RunId,
+        delta: Delta,
+        workers: Vec<Uuid>,
+    },
     /// All the runs that this worker follows are to be announced now.
     Announcement,
 }
@@ -57,8 +63,9 @@ impl OtherWorkers for Relay {
         match update {
             RunUpdate::Changed => self.enqueue(Queued::Message(Message::Changed(run))),
             RunUpdate::Delta(delta) => {
-                if self.followers.lock().of(run).next().is_some() {
-                    self.enqueue(Queued::Message(Message::Delta(run, delta.clone())));
+                let workers: Vec<_> = self.followers.lock().of(run).collect();
+                if !workers.is_empty() {
+                    self.enqueue(Queued::Delta { run, delta: delta.clone(), workers });
                 }
             }
         }
@@ -92,10 +99,7 @@ impl Relay {
             match queued {
                 Queued::Announcement => should_announce = true,
                 Queued::Message(Message::Changed(run)) => batch.add_change(run),
-                Queued::Message(Message::Delta(run, delta)) => {
-                    let workers: Vec<_> = self.followers.lock().of(run).collect();
-                    batch.add_delta(run, delta, &workers);
-                }
+                Queued::Delta { run, delta, workers } => batch.add_delta(run, delta, &workers),
                 Queued::Message(message) => batch.add_for_all(&message),
             }
         }
@@ -111,8 +115,19 @@ impl Relay {
         match message {
             Message::Changed(run) => hub.tell_watchers(run, RunUpdate::Changed),
             Message::Delta(run, delta) => hub.tell_watchers(run, RunUpdate::Delta(delta)),
-            Message::Follows(run) => self.followers.lock().note(run, sender, Instant::now()),
+            Message::Follows(run) => self.note_follower(run, sender, hub),
             Message::Joined => self.enqueue(Queued::Announcement),
+        }
+    }
+
+    /// A worker that begins to follow in the middle of a reply gets the text so far.
+    fn note_follower(&self, run: RunId, worker: Uuid, hub: &UpdateChannels) {
+        let drafts = hub.drafts.lock();
+        let mut followers = self.followers.lock();
+        let is_new = followers.of(run).all(|known| known != worker);
+        followers.note(run, worker, Instant::now());
+        if is_new && let Some(delta) = drafts.of(run) {
+            self.enqueue(Queued::Delta { run, delta, workers: vec![worker] });
         }
     }
 }
