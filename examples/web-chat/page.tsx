@@ -16,6 +16,15 @@ async function fetchJson(url: string, init: RequestInit) {
   return response.json();
 }
 
+/** The SDK's error for a refused request has abide's whole answer as its message. */
+function messageOf(error: Error): string {
+  try {
+    return JSON.parse(error.message).message;
+  } catch {
+    return error.message;
+  }
+}
+
 const mint = (): Promise<{ abide: string; token: string }> => fetchJson("/token", { method: "POST" });
 let access = await mint();
 let mintedAt = Date.now();
@@ -81,11 +90,13 @@ function Chat({ id, stored }: { id: string; stored: Message[] }) {
         ))}
       </div>
       <p role="status">
-        {isCutOff ? "Reconnecting…" : error?.message}
+        {isCutOff ? "Reconnecting…" : error && messageOf(error)}
+        {!error && state === "failed" && "The agent could not finish."}
         {!error && last?.metadata?.waitsForStaff && "A member of staff has to look at this."}
       </p>
       <form className="composer" action={(form) => void sendMessage({ text: String(form.get("text")) })}>
         <input name="text" aria-label="Message" placeholder="Order 1042 arrived broken." autoComplete="off" required />
+        {state === "failed" && <button type="button" onClick={() => regenerate()}>Try again</button>}
         {isLive && <button type="button" onClick={cancel}>Stop</button>}
         <button disabled={isLive || status === "submitted" || status === "streaming"}>Send</button>
       </form>

@@ -33,6 +33,7 @@ async function aiSdk(base, headers, id) {
   const questions = () => parts().filter((part) => part.type === "data-question" && part.data.open);
   function linesOf(role, part) {
     if (part.type === "text") return [`${role}: ${part.text}`];
+    if (part.type === "steering-message") return [`user: ${part.parts[0].text}`];
     if (part.type !== "dynamic-tool") return [];
     const result = part.state === "output-denied" ? "rejected" : part.output;
     return [`${part.toolName} ${JSON.stringify(part.input)}${result === undefined ? "" : ` -> ${result}`}`];
@@ -40,6 +41,7 @@ async function aiSdk(base, headers, id) {
   return {
     say: (text) => chat.sendMessage({ text }),
     reconnect: () => chat.resumeStream(),
+    regenerate: () => chat.regenerate(),
     async decide(approved) {
       const finished = new Promise((resolve) => (requestFinished = resolve));
       await chat.addToolApprovalResponse({ id: approvals()[0].approval.id, approved });
@@ -55,6 +57,7 @@ async function aiSdk(base, headers, id) {
       waitsForStaff: chat.lastMessage?.metadata?.waitsForStaff ?? false,
       error: chat.error?.message,
     }),
+    link: () => questions()[0].data.url,
   };
 }
 
@@ -86,6 +89,7 @@ function agUi(base, headers, threadId) {
     reconnect: () => run({ resume: agent.pendingInterrupts.map(({ id }) => ({ interruptId: id, status: "cancelled" })) }),
     decide: (approved) => resolve({ approved }),
     answer: resolve,
+    link: () => agent.pendingInterrupts[0].metadata.url,
     forge() {
       const [call] = agent.messages.at(-1).toolCalls;
       call.function.arguments = '{"n":666}';
@@ -93,7 +97,7 @@ function agUi(base, headers, threadId) {
     },
     view: () => ({
       lines: agent.messages.flatMap(linesOf),
-      asks: agent.pendingInterrupts.map(({ reason, message }) => (reason === "tool_call" ? "approval" : message)),
+      asks: agent.pendingInterrupts.map(({ reason, message }) => (["tool_call", "confirmation"].includes(reason) ? "approval" : message)),
       waitsForStaff: status?.waitsForStaff ?? false,
       error,
     }),
@@ -112,6 +116,7 @@ const commands = {
     request = client.reconnect();
   },
   begin: (action, argument) => void (request = client[action](argument)),
+  link: () => client.link(),
   async sees(text) {
     const deadline = Date.now() + 20_000;
     while (!JSON.stringify(client.view()).includes(text)) {

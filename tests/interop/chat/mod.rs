@@ -1,6 +1,7 @@
 //! The chat protocols with the official clients of the AI SDK and of AG-UI, and the example page in Chromium.
 
 mod example;
+mod waits;
 
 use std::{collections::HashSet, process::Command, sync::Mutex};
 
@@ -14,10 +15,11 @@ struct Clients([(&'static str, Bridge); 2]);
 
 impl Clients {
     fn start() -> Self {
-        Self(["ai-sdk", "ag-ui"].map(|protocol| {
+        // The AI SDK is the one that the example installs.
+        Self([("ai-sdk", "web-chat"), ("ag-ui", "chat")].map(|(protocol, packages)| {
             let script = concat!(env!("CARGO_MANIFEST_DIR"), "/interop/chat/clients.mjs");
             let mut node = Command::new(installed("node/bin/node"));
-            (protocol, Bridge::start(node.args([script, protocol]).current_dir(installed("chat"))))
+            (protocol, Bridge::start(node.args([script, protocol]).current_dir(installed(packages))))
         }))
     }
 
@@ -96,6 +98,8 @@ async fn the_official_clients_carry_a_conversation_across_reloads_and_a_kill() {
     clients.load(&address, &ann).ask(json!(["sees", r#""asks":["Which seat?"]"#])).ask(json!(["settled"]));
 
     clients.begin("answer", json!({"seat": "aisle"})).ask(json!(["sees", "It is nearly"]));
+    // A page that is loaded in the middle of a reply shows its text so far.
+    clients.load(&address, &ann).ask(json!(["sees", "It is nearly"]));
     stack.kill_worker().await;
     clients.ask(json!(["settled"])).ask(json!(["sees", r#""error":"#]));
     stack.abide(&["up"]).await.exits(0);

@@ -11,7 +11,7 @@ use abide_proto::{
     event::View,
     id::{RunId, WaitId},
     question::Request,
-    run::{Run, Waiting},
+    run::{Run, RunState, Waiting},
 };
 use futures::{Stream, StreamExt, stream::BoxStream};
 use tonic::{Code, Status};
@@ -56,6 +56,27 @@ impl Chat {
             ..Default::default()
         };
         Ok(read_run(self.client.api().start_run(request).await?.into_inner().run)?.id)
+    }
+
+    /// Does the same as [`Self::send`], except that the chat's last message gets a new run if its reply has broken off.
+    ///
+    /// The new run continues the session, so its model sees what the broken one has done.
+    pub async fn send_again(&self, message: UserMessage) -> Result<RunId, Status> {
+        let text = message.text.clone();
+        let latest = self.latest_run().await?;
+        let first = self.run(self.send(message).await?).await?;
+        let Some(latest) = latest else { return Ok(first.id) };
+        if !has_broken_off(&first) || latest.created_at < first.created_at {
+            return Ok(first.id);
+        }
+        // The latest run is the first one, or an earlier retry of it, unless the user has said something else since.
+        if self.read(latest.id).await?.user_message.as_ref() != Some(&text) {
+            return Ok(first.id);
+        }
+        if !has_broken_off(&latest) {
+            return Ok(latest.id);
+        }
+        self.send(UserMessage { id: format!("retry-of-{}", latest.id), text }).await
     }
 
     /// Returns a run that the client has named, if it is one of this chat's.
@@ -179,6 +200,10 @@ impl Follower {
         let update = next_update(&mut self.updates).await?;
         apply(&mut self.reply, update)
     }
+}
+
+fn has_broken_off(run: &Run) -> bool {
+    run.state.is_final() && run.state != RunState::Completed
 }
 
 fn whole_log(run: RunId) -> WatchRunRequest {

@@ -57,6 +57,7 @@ pub fn types(written: &[Value]) -> String {
 
 pub struct Script {
     pub reply: Reply,
+    pub output: Option<Value>,
     seq: u64,
 }
 
@@ -67,7 +68,7 @@ impl Script {
 
     pub fn responding_to(waits: &[u32]) -> Self {
         let responded = waits.iter().map(|number| uuid(*number).parse::<ApprovalId>().unwrap().into()).collect();
-        let mut script = Self { reply: Reply::new(run_id(), responded), seq: 0 };
+        let mut script = Self { reply: Reply::new(run_id(), responded), output: None, seq: 0 };
         script.logs(json!({"type": "user_message", "text": "go"})).is(RunState::Running, Waiting::default());
         script
     }
@@ -135,7 +136,7 @@ impl Script {
             parent: None,
             model: None,
             state,
-            output: None,
+            output: self.output.clone(),
             artifacts: Vec::new(),
             reason: None,
             usage: Usage::default(),

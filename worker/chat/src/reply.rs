@@ -158,7 +158,12 @@ impl Reply {
     pub fn apply_run(&mut self, run: Run) {
         self.state = run.state;
         self.failure = run.reason;
-        self.structured_output = run.output.filter(|output| !output.is_string());
+        match run.output {
+            // A workflow has no model's text, so its output is the reply.
+            Some(Value::String(text)) if self.steps.iter().all(|step| step.text.is_empty()) => self.end_draft(text),
+            Some(Value::String(_)) | None => {}
+            output => self.structured_output = output,
+        }
         self.waiting = run.waiting;
         if self.state.is_final() {
             self.draft.clear();
@@ -258,7 +263,20 @@ impl Reply {
 
 #[cfg(test)]
 mod tests {
+    use abide_proto::run::RunState;
+
     use crate::fixtures::{Script, approval};
+
+    #[test]
+    fn an_output_of_text_is_shown_once_whether_or_not_a_model_has_said_it() {
+        let (mut workflow, mut agent) = (Script::new(), Script::new());
+        agent.says(1, "Done");
+        for script in [&mut workflow, &mut agent] {
+            script.output = Some("Done".into());
+            let steps = &script.ends(RunState::Completed).reply.steps;
+            assert_eq!((steps.len(), steps[0].text.as_str()), (1, "Done"));
+        }
+    }
 
     #[test]
     fn a_draft_has_no_gap_and_no_text_of_an_earlier_attempt() {

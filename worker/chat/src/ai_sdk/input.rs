@@ -18,6 +18,7 @@ pub struct Input {
     messages: Vec<Message>,
     /// The assistant message to continue. By default the request is about the last message.
     message_id: Option<String>,
+    trigger: Option<String>,
     /// This is abide's own field, since the protocol has no questions.
     #[serde(default)]
     answers: Vec<Answer>,
@@ -42,6 +43,7 @@ struct Answer {
 #[derive(Debug, PartialEq)]
 pub enum Intent {
     Send(UserMessage),
+    Regenerate(UserMessage),
     /// `parts` only say what the client shows already. Nothing of them is stored, or reaches the model.
     Continue {
         run: RunId,
@@ -59,7 +61,9 @@ impl Input {
             if !self.answers.is_empty() {
                 return Err(Status::invalid_argument("send `answers` without a new message"));
             }
-            return Ok(Intent::Send(UserMessage::of_parts(&message.id, &message.parts)?));
+            let message = UserMessage::of_parts(&message.id, &message.parts)?;
+            let regenerates = self.trigger.as_deref() == Some("regenerate-message");
+            return Ok(if regenerates { Intent::Regenerate(message) } else { Intent::Send(message) });
         }
         let Some(run) = ids::run_of(&message.id) else {
             return Err(Status::invalid_argument("the last message must be the user's, or a reply of this agent"));

@@ -33,16 +33,15 @@ pub async fn send(client: ApiClient, Path(agent): Path<String>, body: Body) -> R
     let input: Input = request::parse(&client.read_body(body).await?)?;
     let permit = client.reserve_stream()?;
     let chat = Chat { client, agent, id: input.id.clone() };
-    match input.intent()? {
-        Intent::Send(message) => {
-            let run = chat.send(message).await?;
-            Ok(stream(chat.follow(permit, run, HashSet::new()).await?, ChunkWriter::default()))
-        }
+    let run = match input.intent()? {
+        Intent::Send(message) => chat.send(message).await?,
+        Intent::Regenerate(message) => Box::pin(chat.send_again(message)).await?,
         Intent::Continue { run, parts, responses } => {
             let responded = chat.respond(&chat.run(run).await?.waiting, responses).await?;
-            Ok(stream(chat.follow(permit, run, responded).await?, ChunkWriter::continuing(&parts)))
+            return Ok(stream(chat.follow(permit, run, responded).await?, ChunkWriter::continuing(&parts)));
         }
-    }
+    };
+    Ok(stream(chat.follow(permit, run, HashSet::new()).await?, ChunkWriter::default()))
 }
 
 /// Streams the latest reply from its start. The client replaces the message that has the same id.

@@ -96,6 +96,11 @@ fn of_call(reply: &Reply, call: &Call) -> Value {
             part["state"] = "output-error".into();
             part["errorText"] = result.text_or_outcome().into();
         }
+        // The SDK would send all later answers to a message whose approved call is still open.
+        (None, _) if reply.state.is_final() => {
+            part["state"] = "output-error".into();
+            part["errorText"] = "The run has ended before this call had a result.".into();
+        }
         (None, Some(approval)) => {
             if let Some(open) = reply.approvals_for_caller().find(|open| open.id == approval.id) {
                 part["state"] = "approval-requested".into();

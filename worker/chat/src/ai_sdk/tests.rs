@@ -95,6 +95,14 @@ fn a_decision_that_somebody_else_has_made_first_replaces_the_clients() {
 }
 
 #[test]
+fn no_call_stays_open_in_a_run_that_has_ended() {
+    let mut script = Script::new();
+    script.says(1, "").calls(1, 0).calls(1, 1).asks(1, 0, approval(1)).logs_decision(1, 0, 1, "approved");
+    let parts = shown(script.ends(RunState::Terminated));
+    assert_eq!([&parts[1]["state"], &parts[2]["state"]], ["output-error"; 2]);
+}
+
+#[test]
 fn the_stream_goes_on_while_staff_decide_or_the_user_logs_in() {
     let mut script = Script::new();
     let mut writer = ChunkWriter::default();
