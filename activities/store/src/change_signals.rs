@@ -32,11 +32,19 @@ pub(crate) const WORKING_RUNS: Polling = Polling {
     max_rows: usize::MAX,
 };
 
-/// Thousands of clients may follow runs that wait for days. On PostgreSQL, polling only makes up for a lost notification.
+/// Thousands of clients may follow runs that wait for days.
+///
+/// A run shows the waits of its descendants, and a queued run shows those of the run ahead of it. So the version counts
+/// the events of whichever tree the run shows.
 pub(crate) const FOLLOWED_RUNS: Polling = Polling {
-    versions: "SELECT id, state || ' ' || COALESCE(stuck, '') || ' '
-                          || (SELECT sum(d.events) FROM ancestors a CROSS JOIN runs d
-                              WHERE a.ancestor_id = runs.id AND d.id = a.run_id)
+    versions: "SELECT id, state || ' ' || COALESCE(stuck, '') || ' ' || events || ' ' || COALESCE((
+                   SELECT min(a.ancestor_id) || ' ' || sum(d.events) FROM ancestors a CROSS JOIN runs d
+                   WHERE d.id = a.run_id AND a.ancestor_id = CASE
+                       WHEN runs.state IN ('waiting', 'paused') THEN runs.id
+                       WHEN runs.state = 'pending' THEN (
+                           SELECT ahead.id FROM runs ahead
+                           WHERE ahead.session_id = runs.session_id AND ahead.launched AND ahead.state = 'waiting' LIMIT 1)
+                   END), '')
                FROM runs WHERE id IN (",
     every: POLL,
     max_rows: IDS_PER_QUERY,

@@ -109,6 +109,40 @@ async fn a_run_is_started_followed_across_a_restart_approved_and_continued() {
     answer(preflight(&api), 403).await;
 }
 
+#[tokio::test]
+async fn a_stream_resumes_on_another_worker_and_a_queued_run_shows_each_wait_ahead_of_it() {
+    let model = Model::start(|asked| match (asked.user.len(), asked.results.len()) {
+        (1, done @ (0 | 1)) => calls([charge(done as u64 + 1)]),
+        _ => Play::say("Done."),
+    });
+    let shop = Shop::with(model.await).await;
+    shop.reconfigure_worker("http.listen = '127.0.0.1:0'").await;
+    let first = HttpApi::of(&shop).await;
+    let (_worker, socket) = shop.another_worker("second.sock").await;
+    let at_second = [("ABIDE_ADDRESS", socket.as_str()), ("ABIDE_TOKEN", first.token.as_str())];
+    let status = shop.abide_with(&at_second, &["status", "--json"]).await.exits(0).json();
+    let second = HttpApi { address: text(&status["http"]).into(), ..first.clone() };
+    assert_ne!(first.address, second.address);
+
+    let run = first.post("/v1/runs", json!({"name": "clerk", "message": "Charge twice."}), 200).await;
+    let mut before = first.follow(text(&run["id"]), None).await;
+    let approval = before.until("/run/waiting/approvals/0/id").await;
+    let mut after = second.follow(text(&run["id"]), before.ids.last().copied()).await;
+    let messages = format!("/v1/sessions/{}/messages", text(&run["session"]));
+    let queued = second.post(&messages, json!({"message": "Thanks."}), 200).await;
+    let mut behind = second.follow(text(&queued["id"]), None).await;
+    assert_eq!(behind.until("/run/waiting/approvals/0/id").await, approval);
+
+    first.post(&format!("/v1/approvals/{}/approve", text(&approval)), json!({}), 200).await;
+    let next_approval = behind.until("/run/waiting/approvals/0/id").await;
+    first.post(&format!("/v1/approvals/{}/approve", text(&next_approval)), json!({}), 200).await;
+    assert_eq!(after.last().await["run"]["state"], "completed");
+    let all_ids: Vec<_> = (1..=shop.events(text(&run["id"])).await.len() as u64).collect();
+    assert_eq!([before.ids, after.ids].concat(), all_ids);
+    assert_eq!(behind.last().await["run"]["state"], "completed");
+    assert_eq!(shop.tools.charges(), [1, 2]);
+}
+
 fn preflight(api: &HttpApi) -> reqwest::RequestBuilder {
     api.client
         .request(Method::OPTIONS, format!("{}/v1/runs", api.address))

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use abide_api::{WatchRunRequest, WatchRunResponse, watch_run_response::Update};
-use abide_proto::event::View;
+use abide_proto::event::{EventKind, View};
 use abide_store::{EVENTS_PER_PAGE, RunUpdate};
 use futures::{StreamExt, TryStreamExt, future::OptionFuture, stream::BoxStream};
 use tonic::Status;
@@ -14,7 +14,7 @@ use super::{Api, Result, parse, status};
 const CHECK_SIGN_IN_EVERY: Duration = Duration::from_secs(2);
 
 enum WakeReason {
-    Pulse(RunUpdate),
+    Update(RunUpdate),
     Outage,
     MayHaveExpired,
     Stopping,
@@ -52,6 +52,11 @@ pub(super) async fn watch(
                 let page = api.store.events(id, cursor).await.map_err(status)?;
                 cursor = page.last().map_or(cursor, |last| last.seq);
                 let is_last_page = page.len() < EVENTS_PER_PAGE;
+                for event in &page {
+                    if let EventKind::AssistantMessage { step, .. } = event.kind {
+                        watch.skip_text_through(step);
+                    }
+                }
                 for event in page.into_iter().filter(|event| event.seq <= end && view.shows(event)) {
                     let shown = match &end_user_view {
                         Some(view) => Box::pin(view.event(event)).await.map_err(status)?,
@@ -83,11 +88,11 @@ pub(super) async fn watch(
                     _ = outages.changed() => WakeReason::Outage,
                     _ = store_outages.changed() => WakeReason::Outage,
                     () = api.stopping.cancelled() => WakeReason::Stopping,
-                    pulse = watch.next() => WakeReason::Pulse(pulse),
+                    update = watch.next() => WakeReason::Update(update),
                 };
                 match wake {
-                    WakeReason::Pulse(RunUpdate::Changed) => break,
-                    WakeReason::Pulse(RunUpdate::Delta(delta)) => yield Update::Delta(delta.into()),
+                    WakeReason::Update(RunUpdate::Changed) => break,
+                    WakeReason::Update(RunUpdate::Delta(delta)) => yield Update::Delta(delta.into()),
                     WakeReason::Outage if end_user_view.is_some() => {}
                     WakeReason::Outage => {
                         let outage = outages.borrow().clone().or(store_outages.borrow().clone());
@@ -103,7 +108,10 @@ pub(super) async fn watch(
             }
         }
     };
-    Ok(updates.map_err(move |status| bearer.shown_error(status)).map_ok(|update| WatchRunResponse { update: Some(update) }).boxed())
+    Ok(updates
+        .map_err(move |status| bearer.shown_error(status))
+        .map_ok(|update| WatchRunResponse { update: Some(update) })
+        .boxed())
 }
 
 /// It has a code of its own, so that a follower does not start again what somebody has just stopped.
