@@ -1,18 +1,17 @@
 //! Calls the API with the token of one HTTP request, within that token's limits.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use abide_api::{
     Bearer, GetStatusRequest, MAX_MESSAGE_BYTES, WatchRunRequest, WatchRunResponse,
     abide_service_client::AbideServiceClient,
 };
 use axum::{
-    body::{Body, BodyDataStream, Bytes, HttpBody},
+    body::{Body, Bytes},
     extract::FromRequestParts,
-    http::{HeaderMap, StatusCode, header::AUTHORIZATION, request::Parts},
+    http::{HeaderMap, header::AUTHORIZATION, request::Parts},
 };
 use futures::{Stream, StreamExt, stream::BoxStream};
-use tokio::time::timeout;
 use tonic::{
     Code, Request, Status,
     metadata::AsciiMetadataValue,
@@ -20,15 +19,11 @@ use tonic::{
 };
 
 use crate::{
+    body::{BodyReader, LONGEST_PAUSE},
     error::ApiError,
     gateway::Gateway,
     limits::{StreamPermit, TokenKey},
 };
-
-/// No more of a body is read before its token is known to be in force.
-const UNAUTHENTICATED_BODY_BYTES: usize = 64 << 10;
-const LONGEST_PAUSE_IN_BODY: Duration = Duration::from_secs(30);
-const DISCARD_REFUSED_BODY_FOR: Duration = Duration::from_secs(5);
 
 pub type Api = AbideServiceClient<InterceptedService<Routes, Credentials>>;
 pub type RunUpdates = BoxStream<'static, Result<WatchRunResponse, Status>>;
@@ -108,45 +103,8 @@ impl ApiClient {
     }
 
     pub async fn read_body(&self, body: Body) -> Result<Bytes, ApiError> {
-        let announced_bytes = body.size_hint().lower();
-        let mut pieces = body.into_data_stream();
-        let read = self.read_pieces(announced_bytes, &mut pieces).await;
-        if read.is_err() {
-            // Closing the connection at once would reset it, and a client that is still sending would not see the error.
-            tokio::spawn(timeout(
-                DISCARD_REFUSED_BODY_FOR,
-                async move { while let Some(Ok(_)) = pieces.next().await {} },
-            ));
-        }
-        read
-    }
-
-    async fn read_pieces(&self, announced_bytes: u64, pieces: &mut BodyDataStream) -> Result<Bytes, ApiError> {
-        let limit = self.gateway.limiter.limits.max_body_bytes;
-        let too_large = || {
-            let message = format!("a request's body may have {} MiB, which is `http.max_body_mb`", limit >> 20);
-            ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "BODY_TOO_LARGE", message)
-        };
-        let stalled =
-            |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "REQUEST_TIMEOUT", "the body has stopped arriving");
-        if announced_bytes > limit as u64 {
-            return Err(too_large());
-        }
-        let mut permit = self.gateway.limiter.begin_body(self.token);
-        let mut body = Vec::new();
-        while let Some(piece) = timeout(LONGEST_PAUSE_IN_BODY, pieces.next()).await.map_err(stalled)? {
-            let piece = piece.map_err(|error| ApiError::invalid(format!("the body cannot be read: {error}")))?;
-            let length = body.len() + piece.len();
-            if length > limit {
-                return Err(too_large());
-            }
-            if body.len() <= UNAUTHENTICATED_BODY_BYTES && length > UNAUTHENTICATED_BODY_BYTES {
-                self.authenticate().await?;
-            }
-            permit.grow(piece.len())?;
-            body.extend_from_slice(&piece);
-        }
-        Ok(body.into())
+        let reader = BodyReader { limiter: &self.gateway.limiter, token: self.token, longest_pause: LONGEST_PAUSE };
+        reader.read(body.into_data_stream(), self.authenticate()).await
     }
 
     /// Any call shows whether the token is in force, also one that the token is not allowed to make.

@@ -5,6 +5,7 @@
 //! share the listener, the limits and the errors, by taking an [`ApiClient`].
 
 mod browser_binding;
+mod body;
 mod client;
 mod connections;
 mod error;

@@ -57,6 +57,8 @@ fn header<'a>(headers: &'a HeaderMap, name: &str) -> Result<Option<&'a str>, Str
 
 /// The body is JSON whatever its content type says, since `curl -d` calls it a form.
 fn read_body(body: &[u8]) -> Result<Fields, String> {
+    // Windows puts a byte order mark at the start of a file.
+    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
     if body.trim_ascii().is_empty() {
         return Ok(Fields::new());
     }
@@ -174,6 +176,12 @@ mod tests {
         let expected =
             WatchRunRequest { run: "abc".into(), after: 9, view: Some("tools".into()), ..Default::default() };
         assert_eq!(resumed, expected);
+    }
+
+    #[test]
+    fn a_body_may_begin_with_a_byte_order_mark() {
+        let start: StartRunRequest = read("StartRun", "", &[], "\u{feff}{\"name\": \"support\"}\r\n").unwrap();
+        assert_eq!(start.name, "support");
     }
 
     #[test]
