@@ -114,6 +114,10 @@ impl Endpoint {
     }
 }
 
+/// Exporting a key does nothing for a run that no shell starts.
+pub(crate) const WORKERS_KEY_ADVICE: &str = "A run that starts over HTTP, or by itself, uses the worker's own key: \
+                                             restart the worker with it, locally by `abide down` and `abide up`";
+
 impl Model {
     /// Returns the model as this address serves it. `openai/NAME` may turn out to be at OpenRouter, for example.
     pub fn served_at(&self, endpoint: &Endpoint) -> Self {
@@ -152,7 +156,7 @@ impl Model {
                 self.address_setting()
             )),
             (None, None) if address == default => {
-                Err(format!("the model {self} needs a key; export {name} and run again"))
+                Err(format!("the model {self} needs a key; export {name} and run again. {WORKERS_KEY_ADVICE}"))
             }
             (None, None) => {
                 Err(format!("the model {self} needs a key; export {name} (any text, if the server checks none)"))

@@ -148,10 +148,11 @@ impl Registry {
             Some(self.look_up(name, default))
         };
         names.filter(is_usable).find_map(default_of).ok_or_else(|| {
-            Code::LlmMissingApiKey.because(
+            Code::LlmMissingApiKey.because(format!(
                 "no model is named and no key is set; export ANTHROPIC_API_KEY or OPENAI_API_KEY, or name a local model, as in \
-                 `--model ollama/qwen3`",
-            )
+                 `--model ollama/qwen3`. {}",
+                crate::endpoint::WORKERS_KEY_ADVICE
+            ))
         })
     }
 
