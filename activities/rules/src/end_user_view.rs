@@ -10,7 +10,7 @@ use abide_proto::{
     id::RunId,
     names::slugify,
     question::{Question, Request},
-    run::{Approval, CallOutcome, PolicySource, Run, Usage, Waiting},
+    run::{Approval, CallOutcome, PolicySource, Run, RunKind, Usage, Waiting},
 };
 use serde_json::{Map, Value};
 
@@ -35,6 +35,12 @@ pub fn shown_run(run: Run, approvals: Vec<Approval>, questions: Vec<Question>) -
         || !run.waiting.operations.is_empty()
         || approvals.iter().any(|approval| approval.for_staff)
         || questions.iter().any(|question| question.for_staff);
+    let mut output = run.output;
+    if run.kind == RunKind::Workflow
+        && let Some(output) = &mut output
+    {
+        remove_task_details(output);
+    }
     Run {
         id: run.id,
         session: run.session,
@@ -44,7 +50,7 @@ pub fn shown_run(run: Run, approvals: Vec<Approval>, questions: Vec<Question>) -
         parent: None,
         model: None,
         state: run.state,
-        output: run.output,
+        output,
         artifacts: Vec::new(),
         reason: run.reason.as_ref().map(shown_failure),
         usage: Usage::default(),
@@ -55,6 +61,38 @@ pub fn shown_run(run: Run, approvals: Vec<Approval>, questions: Vec<Question>) -
         created_at: run.created_at,
         ended_at: run.ended_at,
     }
+}
+
+/// A workflow's output is by default that of its last task, and the tasks that abide adds report more than their answer.
+///
+/// Their outputs are known by their fields, at any depth. A value that the workflow has picked out of one stays.
+fn remove_task_details(output: &mut Value) {
+    match output {
+        Value::Array(items) => items.iter_mut().for_each(remove_task_details),
+        Value::Object(fields) => {
+            let hidden = hidden_fields_of_task(fields);
+            fields.retain(|name, _| !hidden.contains(&name.as_str()));
+            fields.values_mut().for_each(remove_task_details);
+        }
+        _ => {}
+    }
+}
+
+fn hidden_fields_of_task(output: &Map<String, Value>) -> Vec<&'static str> {
+    let has = |names: [&str; 2]| names.iter().all(|name| output.contains_key(*name));
+    let mut hidden = Vec::new();
+    // These come from `call: agent`, `call: llm` and `call: human`. A workflow may merge several into one object.
+    if has(["agent_execution_id", "usage_summary"]) {
+        hidden.extend(["agent_execution_id", "usage_summary"]);
+    }
+    if has(["provider", "cost_micros"]) {
+        hidden.extend(["model", "provider", "input_tokens", "output_tokens", "cost_micros", "parse_error"]);
+    }
+    let is_their_answer = output.get("reviewer").and_then(Value::as_str).is_some_and(is_end_user);
+    if has(["reviewer", "auto_resolved"]) && !is_their_answer {
+        hidden.extend(["reviewer", "form_data"]);
+    }
+    hidden
 }
 
 /// An end user sees the tool and the arguments of a call that they confirm. It appears as a call of the root run, since they see no other.
@@ -181,7 +219,11 @@ fn without_name(call: CallName) -> CallName {
 
 /// The only end user who acts on a run is its owner.
 fn shown_name(by: String) -> String {
-    if by.starts_with(END_USER_PREFIX) { by } else { "staff".into() }
+    if is_end_user(&by) { by } else { "staff".into() }
+}
+
+fn is_end_user(name: &str) -> bool {
+    name.starts_with(END_USER_PREFIX)
 }
 
 #[cfg(test)]
@@ -254,6 +296,29 @@ mod tests {
             let shown = shown(event, json!([]), Addressee::Staff).unwrap().to_string();
             assert!(!shown.contains("4242") && !shown.contains("LLM"), "{shown}");
         }
+    }
+
+    #[test]
+    fn a_workflows_output_keeps_its_tasks_answers_without_their_cost_or_staff() {
+        let human = |reviewer| json!({"outcome": "approve", "form_data": {"note": "x"}, "reviewer": reviewer, "auto_resolved": false});
+        let own_fields = json!({"model": "Teapot 3", "provider": "DHL", "reviewer": "Which?"});
+        let mut output = json!({
+            "branches": [
+                {"final_text": "Done.", "agent_execution_id": ID, "usage_summary": {"cost_micros": 1}},
+                {"text": "Hi", "model": "m", "provider": "p", "input_tokens": 1, "output_tokens": 1, "cost_micros": null},
+            ],
+            "of_staff": human("ada"),
+            "of_end_user": human("end-user:ann"),
+            "order": own_fields,
+        });
+        remove_task_details(&mut output);
+        let expected = json!({
+            "branches": [{"final_text": "Done."}, {"text": "Hi"}],
+            "of_staff": {"outcome": "approve", "auto_resolved": false},
+            "of_end_user": human("end-user:ann"),
+            "order": own_fields,
+        });
+        assert_eq!(output, expected);
     }
 
     #[test]

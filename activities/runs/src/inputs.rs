@@ -213,7 +213,8 @@ impl Runs {
     }
 }
 
-fn check_attachments(files: &[Attachment]) -> Result<Vec<Artifact>> {
+/// Its errors speak only of the files, so anybody may be shown them.
+pub fn check_attachments(files: &[Attachment]) -> Result<Vec<Artifact>> {
     if files.len() > MAX_ATTACHMENTS
         || files.iter().map(|file| file.content.len()).sum::<usize>() > MAX_ATTACHMENT_BYTES
     {

@@ -217,3 +217,25 @@ async fn rejecting_all_from_a_page_that_is_out_of_date_says_what_stands() {
     assert_eq!(owner.post(&page, &reject_all().await).await.0, 200);
     assert_eq!(coder.shell("cd repo; cat *").await, "1two\n");
 }
+
+#[tokio::test]
+async fn a_sign_in_has_its_tokens_limits_and_is_offered_only_the_controls_that_it_may_use() {
+    let shop = Shop::playing([calls([charge(1)])]).await;
+    let run = shop.run(&[]).await;
+    shop.approvals(&run).await;
+    let owner = Visit::as_owner(&shop).await;
+    let page = format!("/runs/{run}");
+    for (grant, status, has_controls) in [
+        ("ada --permissions run", 200, true),
+        ("bob --permissions run", 200, false),
+        ("bob --permissions run,control-others", 200, true),
+        ("bob --permissions run,control-others --agents other", 404, false),
+    ] {
+        let create: Vec<_> = ["token", "create"].into_iter().chain(grant.split(' ')).collect();
+        let visit = owner.with_token(text(&shop.json(0, &create).await["secret"])).await.expect(grant);
+        let (actual, body) = visit.get(&page).await;
+        assert_eq!(actual, status, "{grant}");
+        assert_eq!(body.contains("id=\"controls\""), has_controls, "{grant}");
+        assert_eq!(visit.get("/runs").await.1.contains(&run), status == 200, "{grant}");
+    }
+}

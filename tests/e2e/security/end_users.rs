@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use crate::{
     coder::has,
     flows::text,
+    http_api::HttpApi,
     shop::{PRIVATE, Shop, Transport, calls, charge, lookup},
 };
 
@@ -12,6 +13,10 @@ const MORE: &str = "---
 {kind: Agent, metadata: {name: needy}, spec: {env: {HIDDEN_VARIABLE: {}}}}
 ---
 {kind: Environment, metadata: {name: prod}, spec: {data: {SHOP_KEY: {value: production-key, is_secret: true}}}}
+---
+{kind: Workflow, metadata: {name: flow}, spec: {do: [ask: {call: human, with: {prompt: Ship}}]}}
+---
+{kind: Schedule, metadata: {name: yearly}, spec: {target: flow, cron: '0 0 1 7 *', environment: prod}}
 ";
 
 async fn token(shop: &Shop, args: &str) -> String {
@@ -36,7 +41,8 @@ async fn an_end_user_has_only_their_own_conversations_and_sees_nothing_internal(
     let minted = shop.as_holder_of(&backend, &mint).await.exits(0).json();
     assert!(minted["expires_at"].is_string());
     let ann = text(&minted["secret"]);
-    let bob = token(&shop, "bob --end-user --agents clerk").await;
+    let bob = token(&shop, "bob --end-user --agents clerk,flow --environments prod").await;
+    let bob_without_prod = token(&shop, "bob --end-user --agents clerk").await;
     has(&shop.as_holder_of(&backend, &["token", "create", "x", "--end-user", "--agents", "boss"]).await.exits(1).stderr, &["`boss`"]);
 
     let start = ["run", "clerk", "Hello", "--request-id", "1", "--json"];
@@ -67,6 +73,7 @@ async fn an_end_user_has_only_their_own_conversations_and_sees_nothing_internal(
         (&bob, &["cancel", id], "no run has"),
         (&bob, &["approve", approval], "no approval has"),
         (&bob, &["run", "clerk", "x", "--session", session], "no session has"),
+        (&bob_without_prod, &["run", "clerk", "x", "--session", text(&bobs["session"])], "that the token lacks"),
     ] {
         has(&shop.as_holder_of(token, command).await.exits(1).stderr, &[why]);
     }
@@ -83,6 +90,16 @@ async fn an_end_user_has_only_their_own_conversations_and_sees_nothing_internal(
     }
     shop.as_holder_of(ann, &["run", "clerk", "Again", "--session", session, "--detach"]).await.exits(0);
     shop.as_holder_of(&bob, &["cancel", text(&bobs["id"])]).await.exits(0);
+
+    let as_bob = HttpApi::of(&shop).await.with_token(&bob);
+    let misnamed_file = json!({"name": "clerk", "attachments": [{"path": "a/b", "content": ""}]});
+    has(text(&as_bob.post("/v1/runs", misnamed_file, 400).await["message"]), &["`a/b` cannot be attached"]);
+    let flow = shop.as_holder_of(&bob, &["run", "flow", "--json"]).await.exits(3).json();
+    shop.abide(&["answer", text(&flow["waiting"]["questions"][0]["id"]), "approve"]).await.exits(0);
+    assert!(shop.completed(text(&flow["id"])).await["output"]["reviewer"].is_string());
+    let output = as_bob.get(&format!("/v1/runs/{}", text(&flow["id"])), 200).await["output"].take();
+    assert_eq!(output["outcome"], "approve");
+    assert_eq!(output.get("reviewer"), None);
 }
 
 #[tokio::test]
@@ -92,7 +109,8 @@ async fn a_token_keeps_to_its_agents_and_environments() {
     let run = shop.run(&["--environment", "prod"]).await;
     let approval = shop.approvals(&run).await.remove(0);
     let of_agent = token(&shop, "cy --permissions run,control-others,approve --agents needy").await;
-    let of_environment = token(&shop, "ada --permissions run --environments staging").await;
+    let of_environment = token(&shop, "ada --permissions run,approve --environments staging").await;
+    let colleague = token(&shop, "di --permissions run").await;
     for (token, command, why) in [
         (&of_agent, &["run", "clerk", "x"][..], "not for the agent"),
         (&of_agent, &["show", &run], "no run has"),
@@ -102,6 +120,12 @@ async fn a_token_keeps_to_its_agents_and_environments() {
         (&of_environment, &["run", "clerk", "x", "--environment", "prod"], "`prod`"),
         (&of_environment, &["fork", &run], "`prod`"),
         (&of_environment, &["steer", &run, "x"], "`prod`"),
+        (&of_environment, &["approve", &approval], "`prod`"),
+        (&of_environment, &["send", &run, "order.paid"], "`prod`"),
+        (&of_environment, &["schedule", "trigger", "yearly"], "`prod`"),
+        (&of_agent, &["schedule", "trigger", "yearly"], "limited to agents"),
+        (&colleague, &["send", &run, "order.paid"], "`control-others`"),
+        (&colleague, &["schedule", "pause", "yearly"], "`control-others`"),
     ] {
         has(&shop.as_holder_of(token, command).await.exits(1).stderr, &[why]);
     }

@@ -11,6 +11,7 @@ use abide_proto::{
     actor::{END_USER_PREFIX, end_user_name},
     id::RunId,
     message::clip,
+    names::slugify,
 };
 use abide_rules::tokens::first_outside;
 use abide_store::{Reach, SignIn, SignInSecret, Store};
@@ -118,11 +119,17 @@ impl Bearer {
         }
     }
 
+    /// An end user's token always has a limit: if it lists no environment, it is for none.
     pub fn has_environment_limit(&self) -> bool {
-        self.grant.as_ref().is_some_and(|token| !token.environments.is_empty())
+        self.grant.as_ref().is_some_and(|token| token.end_user || !token.environments.is_empty())
     }
 
     pub fn require_environments(&self, names: &[String]) -> Result<(), Status> {
+        if let Some(token) = self.end_user()
+            && !names.iter().all(|name| token.environments.contains(&slugify(name)))
+        {
+            return Err(Status::permission_denied("this session has an environment that the token lacks; begin a new one"));
+        }
         match first_outside(self.grant.iter().flat_map(|token| &token.environments), names) {
             Some(name) => Err(Status::permission_denied(format!("this token is not for the environment `{name}`"))),
             None => Ok(()),

@@ -20,13 +20,19 @@ impl Api {
         Ok(Actor::Staff(Staff { name, other_names, groups: self.bearer.groups() }))
     }
 
+    /// Whether the caller is a member of staff who may pause and cancel the run.
+    pub(super) async fn may_control(&self, org: &str, run: RunId) -> Result<bool> {
+        Ok(self.bearer.may(Permission::Run) && self.owns_or_controls_others(org, run).await?)
+    }
+
+    async fn owns_or_controls_others(&self, org: &str, run: RunId) -> Result<bool> {
+        Ok(self.bearer.may(Permission::ControlOthers) || self.store.ownership(run).await?.belongs_to(&self.actor(org).await?))
+    }
+
     /// `what` completes "… somebody else's run".
     pub(super) async fn require_control(&self, org: &str, run: RunId, what: &str) -> Result<()> {
         // The gate lets a run's token name only its own run.
-        if self.bearer.may(Permission::ControlOthers) || matches!(self.bearer.principal, Principal::Run { .. }) {
-            return Ok(());
-        }
-        if self.store.ownership(run).await?.belongs_to(&self.actor(org).await?) {
+        if matches!(self.bearer.principal, Principal::Run { .. }) || self.owns_or_controls_others(org, run).await? {
             return Ok(());
         }
         Ok(self.bearer.require(Permission::ControlOthers, &format!("{what} somebody else's run"))?)

@@ -72,6 +72,7 @@ impl Api {
 
     pub(super) async fn save_review(&self, request: DecideReviewRequest) -> Result<()> {
         let run = self.store.find_run(&request.org, &request.run).await?;
+        self.require_environments_to_decide(run).await?;
         let mut files = Vec::new();
         for file in request.files {
             let decision = parse("decision", &file.decision)?;

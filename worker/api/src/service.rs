@@ -155,7 +155,8 @@ impl AbideService for AuthorizingService {
 
     async fn get_run(&self, request: Request<GetRunRequest>) -> Reply<GetRunResponse> {
         self.authorized(request, |api, request| async move {
-            Ok(GetRunResponse { run: api.run(api.store.find_run(&request.org, &request.run).await?).await? })
+            let run = api.store.find_run(&request.org, &request.run).await?;
+            Ok(GetRunResponse { run: api.run(run).await?, may_control: api.may_control(&request.org, run).await? })
         })
         .await
     }
@@ -255,6 +256,7 @@ impl AbideService for AuthorizingService {
     async fn resolve_operation(&self, request: Request<ResolveOperationRequest>) -> Reply<ResolveOperationResponse> {
         self.authorized(request, |api, request| async move {
             let call = api.store.find_operation(&request.org, None, &request.operation).await?;
+            api.require_environments_to_decide(api.store.operation(call).await?.run).await?;
             api.store.resolve(call, request.happened, &api.bearer.name).await?;
             Ok(ResolveOperationResponse { operation: Some(api.store.operation(call).await?.into()) })
         })

@@ -19,7 +19,7 @@ impl AuthorizingService {
         Ok(decided?)
     }
 
-    /// A person's tokens can differ in their groups and agents, so each is tried until the call is decided.
+    /// A person's tokens can differ in their groups and limits, so each is tried until the call is decided.
     async fn decide_with_tokens(&self, channel: &Channel, click: &ApprovalClick) -> Result<()> {
         let tokens = self.tokens_of_click(channel, click).await?;
         let approval = self.api.runs.approval_of_click(channel, click).await?;
@@ -45,7 +45,7 @@ impl AuthorizingService {
         if has_counted { Ok(()) } else { outcome }
     }
 
-    /// Returns the person's tokens that may approve now, one for each set of groups and agents. There is at least one.
+    /// Returns the person's tokens that may approve now, one for each set of groups and limits. There is at least one.
     async fn tokens_of_click(&self, channel: &Channel, click: &ApprovalClick) -> Result<Vec<Token>> {
         let Some(person) = channel.spec.person_of_slack_user(&click.slack_user) else {
             let who = format!("Slack user {}", click.slack_user);
@@ -54,7 +54,9 @@ impl AuthorizingService {
         };
         let mut tokens: Vec<Token> = Vec::new();
         for token in self.api.store.tokens_in_force_of(&channel.org, person).await? {
-            let is_like_another = tokens.iter().any(|other| other.groups == token.groups && other.agents == token.agents);
+            let is_like_another = tokens.iter().any(|other| {
+                other.groups == token.groups && other.agents == token.agents && other.environments == token.environments
+            });
             if token.permissions.iter().any(|held| held.includes(Permission::Approve)) && !is_like_another {
                 tokens.push(token);
             }

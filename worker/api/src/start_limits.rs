@@ -57,9 +57,6 @@ impl Api {
     /// Starts the run, if the token's limits allow it.
     pub(super) async fn start_within_limits(&self, mut start: StartRequest) -> Result<RunId> {
         self.bearer.require_agents(std::slice::from_ref(&start.name))?;
-        if let Some(token) = self.bearer.end_user() {
-            return self.start_for_end_user(token, start).await;
-        }
         self.bearer.require_environments(&start.values.environments)?;
         // A run keeps the environments of its conversation's earlier runs.
         match &start.conversation {
@@ -68,6 +65,9 @@ impl Api {
             }
             Conversation::Forked(fork) => self.require_environments_of(fork.of).await?,
             _ => {}
+        }
+        if let Some(token) = self.bearer.end_user() {
+            return self.start_for_end_user(token, start).await;
         }
         let reach = self.bearer.reach();
         if reach.is_limited() {
@@ -94,6 +94,14 @@ impl Api {
         Ok(())
     }
 
+    /// Whoever decides for a run lets it use its environments. One that only a workflow's task names does not count.
+    pub(super) async fn require_environments_to_decide(&self, run: RunId) -> Result<()> {
+        if self.bearer.has_environment_limit() {
+            self.require_environments_of(self.store.ownership(run).await?.root).await?;
+        }
+        Ok(())
+    }
+
     /// The store's own refusal names the earlier run, which may be out of the token's reach.
     async fn refuse_reused_request_id(&self, start: &StartRequest) -> Result<()> {
         let Some(request) = &start.idempotency_key else { return Ok(()) };
@@ -107,6 +115,8 @@ impl Api {
     }
 
     async fn start_for_end_user(&self, token: &Token, mut start: StartRequest) -> Result<RunId> {
+        // The errors of the start below are hidden from them, and this is one that they can mend.
+        abide_runs::check_attachments(&start.inputs.attachments)?;
         start.values.environments.clone_from(&token.environments);
         start.session_metadata.clone_from(&token.metadata);
         start.session_metadata.insert(END_USER_KEY.into(), token.person.clone());

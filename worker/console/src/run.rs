@@ -3,7 +3,6 @@
 use abide_api as api;
 use abide_dsl::graph::Task;
 use abide_proto::{
-    access::Permission,
     run::{Run, RunKind, RunState, RunTreeNode},
     wording,
     wording::{line, short, text},
@@ -40,7 +39,9 @@ pub async fn fetch(api: &mut Api, run: String) -> Result<Run> {
 }
 
 pub async fn page(mut user: User, Path(id): Path<String>, Query(earlier): Query<TimelineQuery>) -> Result<Markup> {
-    let mut run = fetch(&mut user.api, id).await?;
+    let request = api::GetRunRequest { run: id, ..Default::default() };
+    let api::GetRunResponse { run, may_control } = user.api.get_run(request).await?.into_inner();
+    let mut run = Run::try_from(run.unwrap_or_default())?;
     let api = &mut user.api;
     let id = run.id.to_string();
     let tree = api.get_tree(api::GetTreeRequest { run: id.clone(), ..Default::default() }).await?.into_inner();
@@ -59,7 +60,6 @@ pub async fn page(mut user: User, Path(id): Path<String>, Query(earlier): Query<
     run.waiting.questions.truncate(MAX_CARDS);
     run.waiting.operations.truncate(MAX_CARDS);
     let workflow_output = if run.kind == RunKind::Workflow { run.output.as_ref() } else { None };
-    let may_control = user.may(Permission::Run);
     let body = html! {
         header.heading {
             div {
