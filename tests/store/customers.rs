@@ -208,6 +208,36 @@ async fn each_budget_stops_only_the_runs_that_it_covers() {
 }
 
 #[tokio::test]
+async fn calls_that_reach_80_percent_only_together_bring_a_warning() {
+    let home = TestHome::new().await;
+    let store = home.store().await;
+    set_budgets(&store, "{period: day, max_total_tokens: 100}").await;
+    let first = start(&store, "clerk", RunLinks::default()).await;
+    let second = start(&store, "clerk", RunLinks::default()).await;
+    let before_calls = store.shared_budgets(first).await.unwrap();
+    for (run, is_warned) in [(first, false), (second, true)] {
+        spend(&store, run, 40, None).await;
+        store.warn_of_shared_budgets(run, &before_calls, NO_USAGE).await;
+        assert_eq!(store.shared_budgets(run).await.unwrap().was_warned, is_warned);
+    }
+}
+
+#[tokio::test]
+async fn a_store_serves_before_older_runs_are_tagged_and_a_new_budget_covers_them() {
+    let home = TestHome::new().await;
+    let older = start(&home.store().await, "clerk", of_customer("7")).await;
+    let downgrade = "DELETE FROM run_tags; DELETE FROM tags; UPDATE runs SET is_tagged = FALSE";
+    sqlx::raw_sql(downgrade).execute(&mut home.database().await).await.unwrap();
+
+    let store = home.store().await;
+    spend(&store, older, 100, None).await;
+    assert_eq!(listed(&store, RunFilter::default()).await, [older]);
+    assert_eq!(store.tag_id(ORG, &Tag::organization()).await.unwrap(), None);
+    set_budgets(&store, "{for_each: customer, period: month, max_total_tokens: 100}").await;
+    assert!(!may_call_model(&store, older).await);
+}
+
+#[tokio::test]
 async fn an_end_users_budget_counts_all_of_their_runs() {
     let home = TestHome::new().await;
     let store = home.store().await;

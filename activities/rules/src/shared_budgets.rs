@@ -57,7 +57,7 @@ impl SharedBudgets {
         )))
     }
 
-    /// Returns the warning for a run that has just spent `more`. It is for people, since a model can do nothing about it.
+    /// `more` has been spent, and not been charged yet. The warning is for people, since a model can do nothing about it.
     pub fn warning(&self, more: Usage) -> Option<String> {
         if self.was_warned {
             return None;
@@ -105,8 +105,6 @@ pub fn require_room_for_run(tag: &Tag, live_runs: i64, max_live_runs: i64) -> Re
 /// How near the runs with one tag are to the limits of one of an organisation's budgets.
 #[derive(Clone, Debug, PartialEq)]
 pub struct BudgetStatus {
-    /// The budget's index in its document.
-    pub position: usize,
     pub spec: BudgetSpec,
     pub tag: Tag,
     pub spent: Usage,

@@ -143,6 +143,10 @@ impl Grouping {
                 "agent" => grouping.by_agent = true,
                 "model" => grouping.by_model = true,
                 "" => return Err("group by `agent`, `model`, `day`, `end_user` or a key of metadata".into()),
+                // As a key that no session has, this would give a report that looks right and is not.
+                _ if name.contains(',') && metadata_key(name) == name => {
+                    return Err("each `by` takes one name, with no comma".into());
+                }
                 _ if grouping.metadata_key.is_some() => {
                     return Err("a report can be grouped by only one key of metadata".into());
                 }
@@ -245,6 +249,12 @@ mod tests {
 
     fn usage(input_tokens: u64, cost_micros: Option<u64>) -> Usage {
         Usage { input_tokens, cost_micros, ..Usage::default() }
+    }
+
+    #[test]
+    fn a_list_of_names_is_not_taken_for_a_key() {
+        assert!(Grouping::parse(&["model,day".into()]).is_err());
+        assert_eq!(Grouping::parse(&["metadata.a,b".into()]).unwrap().metadata_key.unwrap(), "a,b");
     }
 
     #[test]

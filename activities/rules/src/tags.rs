@@ -4,7 +4,7 @@
 
 use std::{collections::BTreeSet, fmt};
 
-use abide_proto::{actor::END_USER_KEY, id::Digest, placeholders::Values, wording::excerpt};
+use abide_proto::{actor::END_USER_KEY, caller::Caller, id::Digest, placeholders::Values, wording::excerpt};
 use serde_json::json;
 
 /// Each key of a session's metadata has totals of its own, to which each model call adds.
@@ -81,8 +81,36 @@ pub fn metadata_key(name: &str) -> &str {
 pub fn of_run<'a>(agents: impl IntoIterator<Item = &'a str>, metadata: &Values) -> BTreeSet<Tag> {
     let mut tags = BTreeSet::from([Tag::organization()]);
     tags.extend(agents.into_iter().map(Tag::agent));
-    tags.extend(metadata.iter().map(|(key, value)| Tag::metadata(key, value)));
+    tags.extend(of_metadata(metadata));
     tags
+}
+
+/// A session that acts for no end user can still be about one. With a plain `end_user` in its metadata, it counts as theirs.
+pub fn of_metadata(metadata: &Values) -> Vec<Tag> {
+    let mut tags: Vec<_> = metadata.iter().map(|(key, value)| Tag::metadata(key, value)).collect();
+    if !metadata.contains_key(END_USER_KEY)
+        && let Some(end_user) = metadata.get(END_USER)
+    {
+        tags.push(Tag::metadata(END_USER_KEY, end_user));
+    }
+    tags
+}
+
+/// Returns the metadata of a session that is told what was said in an earlier one. The pairs that it is given win.
+///
+/// It has the same customer's text, so it is theirs too. It must not act for the earlier one's sender or end user.
+pub fn metadata_with_context(earlier: &Values, given: Values) -> Result<Values, String> {
+    let mut metadata = earlier.clone();
+    metadata.retain(|key, value| !Caller::is_claimed_in(&Values::from([(key.clone(), value.clone())])));
+    if let Some(end_user) = earlier.get(END_USER_KEY) {
+        metadata.insert(END_USER.into(), end_user.clone());
+    }
+    metadata.extend(given);
+    // A session of an earlier release may have more keys.
+    if metadata.len() > MAX_METADATA_KEYS.max(earlier.len()) {
+        return Err(format!("with the earlier session's, the metadata would have over {MAX_METADATA_KEYS} keys"));
+    }
+    Ok(metadata)
 }
 
 #[cfg(test)]
@@ -97,6 +125,27 @@ mod tests {
         assert_ne!(seven.digest("acme"), eight.digest("acme"));
         assert_ne!(seven.dimension("acme"), seven.dimension("other"));
         assert_ne!(Tag::metadata("", "7").digest("acme"), Tag::agent("7").digest("acme"));
+    }
+
+    fn pairs(pairs: &[(&str, &str)]) -> Values {
+        pairs.iter().map(|(key, value)| ((*key).into(), (*value).into())).collect()
+    }
+
+    #[test]
+    fn a_plain_end_user_counts_unless_the_session_acts_for_one() {
+        let ann = Tag::metadata(metadata_key("end_user"), "ann");
+        assert!(of_metadata(&pairs(&[("end_user", "ann")])).contains(&ann));
+        assert!(!of_metadata(&pairs(&[("end_user", "ann"), (END_USER_KEY, "bob")])).contains(&ann));
+    }
+
+    #[test]
+    fn context_brings_the_customer_along_and_not_their_identity() {
+        let mut earlier = pairs(&[("customer", "7"), ("ticket", "1"), (END_USER_KEY, "ann")]);
+        earlier.extend(Caller::claim("slack_user", "U1"));
+        let metadata = metadata_with_context(&earlier, pairs(&[("ticket", "2")])).unwrap();
+        assert_eq!(metadata, pairs(&[("customer", "7"), ("end_user", "ann"), ("ticket", "2")]));
+        let most = (0..MAX_METADATA_KEYS).map(|key| (key.to_string(), String::new())).collect();
+        assert!(metadata_with_context(&earlier, most).is_err());
     }
 
     #[test]

@@ -7,6 +7,7 @@ use abide_proto::{
     placeholders::Values,
     run_limits::SpendingCap,
 };
+use abide_rules::tags::metadata_with_context;
 use abide_store::{Fork, RunLinks};
 use serde_json::Value;
 
@@ -109,7 +110,10 @@ impl Runs {
             Conversation::Forked(fork) => links.fork = Some(fork),
         }
         if let Some(prefix) = &request.context_from {
-            links.context = Some(self.context_from(org, prefix).await?);
+            let earlier = self.find_session_or_that_of_run(org, prefix).await?;
+            let metadata = self.store.session_summary(earlier).await?.metadata;
+            links.session_metadata = metadata_with_context(&metadata, links.session_metadata).map_err(Error::invalid)?;
+            links.context = Some(self.context_from(earlier).await?);
         }
         links.login_user = self.login_user(&run.by, &links).await?;
         // This comes last, since the steps above take a linked session to be stored already.
@@ -117,12 +121,15 @@ impl Runs {
         Ok(self.store.create_run(run, links).await?)
     }
 
-    /// Returns what was said in a session, without its tool calls.
-    async fn context_from(&self, org: &str, session_or_run: &str) -> Result<String> {
-        let session = match self.store.find_run(org, session_or_run).await {
-            Err(abide_store::Error::NotFound(_)) => self.store.find_session(org, session_or_run).await?,
+    async fn find_session_or_that_of_run(&self, org: &str, prefix: &str) -> Result<SessionId> {
+        Ok(match self.store.find_run(org, prefix).await {
+            Err(abide_store::Error::NotFound(_)) => self.store.find_session(org, prefix).await?,
             run => self.store.run(run?).await?.session,
-        };
+        })
+    }
+
+    /// Returns what was said in a session, without its tool calls.
+    async fn context_from(&self, session: SessionId) -> Result<String> {
         let (summarised, mut context) = self.store.compaction(session).await?.unwrap_or_default();
         for message in self.store.messages(session, summarised).await? {
             match (&message.role, clip(text_of(&message.parts), MAX_CONTEXT_CHARS / 4)) {

@@ -17,7 +17,7 @@ use std::sync::{Arc, OnceLock};
 
 use abide_contract::{ModelStep, Readiness, ReplySummary};
 use abide_harness_steps::StepContext;
-use abide_llm::{CachedMessage, Error, Reply, estimated_tokens};
+use abide_llm::{CachedMessage, Error, Model, Reply, estimated_tokens};
 use abide_peers::ReceivedMessage;
 use abide_proto::{
     event::EventKind,
@@ -36,7 +36,7 @@ use abide_runtime::{
     Result, Services, StepKind,
     context::transcript::Transcript,
     model_call_account::{ModelCallAccount, WORKER_STOPPING, unless_quitting},
-    models::{Attempt, fallbacks::ModelChain, retry},
+    models::{Attempt, fallbacks::ModelChain, require_price, retry},
     unless_stopped,
 };
 use abide_store::{ModelCallClaim, StepInputs};
@@ -98,6 +98,7 @@ async fn advance(
         inputs.mail = inputs.mail.into_iter().map(|message| message.masked(&context.mask)).collect();
         if let Some(harness_lock) = harness_lock {
             let model = services.settings.registry.model_or_harness(&plan.model)?;
+            require_price_for_shared_budgets(&model, &inputs)?;
             let step_context =
                 StepContext { services, context: &context, plan: &plan, model: &model, transcript: &transcript, step };
             // A harness's step may take hours, so a worker that is stopping does not wait for it.
@@ -112,6 +113,7 @@ async fn advance(
         };
         let candidate = chain.current();
         let model = &candidate.model;
+        require_price_for_shared_budgets(model, &inputs)?;
 
         let agent = &context.run_spec.agent.spec;
         let called_tools = Box::pin(called_tools::at_step(
@@ -272,6 +274,11 @@ async fn advance(
             }
         }
     }
+}
+
+/// The run's setup has checked the price too, but a budget may have been applied since.
+fn require_price_for_shared_budgets(model: &Model, inputs: &StepInputs) -> Result<(), Failure> {
+    if inputs.shared_budgets.limits_cost() { require_price(model) } else { Ok(()) }
 }
 
 /// Applies the limits, and adds the background commands that have ended.

@@ -3,7 +3,7 @@
 use abide_contract::{ModelStep, ReplySummary};
 use abide_llm::{Model, Reply};
 use abide_proto::event::EventKind;
-use abide_rules::{prompt_cache::LastRequest, request_prefix::RequestPrefix, run_limits::Notices, spending::ModelUsage};
+use abide_rules::{prompt_cache::LastRequest, request_prefix::RequestPrefix, run_limits::{NO_USAGE, Notices}, spending::ModelUsage};
 use abide_runtime::{
     Interruption, Result, Services,
     context::RunContext,
@@ -36,6 +36,7 @@ impl UnsavedReply<'_> {
         {
             outcome = self.save_after_outage(services, account).await;
         }
+        services.store.warn_of_shared_budgets(self.step.id.run, &self.inputs.shared_budgets, NO_USAGE).await;
         outcome
     }
 

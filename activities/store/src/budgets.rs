@@ -116,9 +116,21 @@ impl Store {
         self.read_together(try_join(self.budgets(run), self.shared_budgets(run))).await
     }
 
-    /// Logs a warning if `more` takes one of the budgets to 80%, unless the run has had one.
-    pub async fn warn_of_shared_budgets(&self, run: RunId, budgets: &SharedBudgets, more: Usage) -> Result<()> {
-        let Some(message) = budgets.warning(more) else { return Ok(()) };
+    /// Logs a warning if one of the run's budgets is at 80% after a model call, unless the run has had one.
+    ///
+    /// The budgets are read again, since other runs have spent while the call was in flight.
+    /// A warning that cannot be logged is no reason to ask the model again, and the next call brings it.
+    pub async fn warn_of_shared_budgets(&self, run: RunId, before_call: &SharedBudgets, uncharged: Usage) {
+        if before_call.budgets.is_empty() || before_call.was_warned {
+            return;
+        }
+        if let Err(error) = Box::pin(self.log_budget_warning(run, uncharged)).await {
+            tracing::warn!(%run, %error, "cannot check whether a budget is nearly used up");
+        }
+    }
+
+    async fn log_budget_warning(&self, run: RunId, uncharged: Usage) -> Result<()> {
+        let Some(message) = self.shared_budgets(run).await?.warning(uncharged) else { return Ok(()) };
         let (mut tx, run) = self.begin_on(run).await?;
         let update = "UPDATE runs SET shared_budget_warned = TRUE WHERE id = $1 AND NOT shared_budget_warned AND ended_at IS NULL";
         if sql::query(update).bind(Text(run.id())).execute(tx.db()).await?.rows_affected() == 1 {
@@ -129,25 +141,26 @@ impl Store {
 
     /// Lists the organisation's budgets in their order, with how much of each is used.
     pub async fn budget_statuses(&self, org: &str) -> Result<Vec<BudgetStatus>> {
-        self.tag_older_runs().await?;
         let mut statuses = Vec::new();
-        for (position, spec) in self.organization(org).await?.budgets.iter().enumerate() {
-            let mut of_budget = self.statuses_of_budget(org, position, spec).await?;
+        for spec in &self.organization(org).await?.budgets {
+            let mut of_budget = self.statuses_of_budget(org, spec).await?;
             of_budget.sort_by_key(|status| Reverse(status.percent_used()));
             statuses.extend(of_budget.into_iter().take(LISTED_VALUES));
         }
         Ok(statuses)
     }
 
-    async fn statuses_of_budget(&self, org: &str, position: usize, spec: &BudgetSpec) -> Result<Vec<BudgetStatus>> {
+    async fn statuses_of_budget(&self, org: &str, spec: &BudgetSpec) -> Result<Vec<BudgetStatus>> {
         let covered = covered_tag(spec);
         let today = today();
         let first_day = if spec.period == Some(Period::Month) { today.first_of_month() } else { today };
         let unused = (NO_USAGE, 0);
         let mut uses = BTreeMap::new();
-        for (key, totals) in self.spending_by_value(org, &covered, first_day..=today).await? {
-            if let MetadataValue::Known(value) = key.value {
-                uses.insert(value, (spent(totals.input_tokens + totals.output_tokens, totals.cost_micros), 0));
+        if spec.period.is_some() {
+            for (key, totals) in self.spending_by_value(org, &covered, first_day..=today).await? {
+                if let MetadataValue::Known(value) = key.value {
+                    uses.insert(value, (spent(totals.input_tokens + totals.output_tokens, totals.cost_micros), 0));
+                }
             }
         }
         let select = sql::query_as::<(String, i64)>(
@@ -164,7 +177,7 @@ impl Store {
         }
         let status = |(value, (spent, live_runs))| {
             let tag = Tag { value, ..covered.clone() };
-            BudgetStatus { position, spec: spec.clone(), tag, spent, live_runs }
+            BudgetStatus { spec: spec.clone(), tag, spent, live_runs }
         };
         Ok(uses.into_iter().map(status).collect())
     }

@@ -1,6 +1,7 @@
 //! Gives the runs that earlier releases have stored their tags, and adds their usage to the totals.
 //!
-//! A store does this when it opens, and again before it lists or sums runs, since an older worker may still add some.
+//! Workers do this in the background, since it takes minutes for a million runs, and an older worker may still add some.
+//! Whatever needs the tags or the totals first finishes the work.
 //! Such a run's usage counts on the day on which it began, and under the model that it began with.
 
 use std::time::Duration;
@@ -18,7 +19,8 @@ use sqlx::types::Text;
 use crate::{Result, Store, from_json, sql, sql::LockScope, timestamp, transaction::Tx, usage::day_of};
 
 const RUNS_PER_TRANSACTION: i64 = 200;
-const WAIT_FOR_LOCKED_RUNS: Duration = Duration::from_millis(20);
+/// In this time other processes get their turn at the store, and locked runs are released.
+const PAUSE_BETWEEN_TRANSACTIONS: Duration = Duration::from_millis(10);
 
 sql::row! {
     /// The usage is the run's own, without its children's.
@@ -55,7 +57,7 @@ struct CheckpointUsage {
 }
 
 impl Store {
-    pub(crate) async fn tag_older_runs(&self) -> Result<()> {
+    pub async fn tag_older_runs(&self) -> Result<()> {
         let untagged = || sql::query_scalar("SELECT id FROM runs WHERE NOT is_tagged ORDER BY id LIMIT ");
         while untagged().push("1").fetch_optional(&self.db.read).await?.is_some() {
             let mut tx = self.begin(LockScope::Store).await?;
@@ -64,9 +66,7 @@ impl Store {
             let runs: Vec<Text<RunId>> = select.fetch_all(tx.db()).await?;
             Box::pin(tx.tag_older_runs(&runs)).await?;
             tx.commit().await?;
-            if runs.is_empty() {
-                tokio::time::sleep(WAIT_FOR_LOCKED_RUNS).await;
-            }
+            tokio::time::sleep(PAUSE_BETWEEN_TRANSACTIONS).await;
         }
         Ok(())
     }
@@ -81,7 +81,7 @@ impl Tx<'_> {
         }
         for (id, row, tag_sources) in reads {
             let run = row.fetch_one(self.sql()).await?;
-            // A damaged row must not keep the store from opening. Its run fails by itself when it is used.
+            // A damaged row must not hold up the others. Its run fails by itself when it is used.
             match self.tag_run(id, tag_sources).await {
                 Err(crate::Error::Corrupt(why)) => tracing::warn!(run = %id, why, "a run is left out of the totals"),
                 other => other?,

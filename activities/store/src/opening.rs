@@ -53,7 +53,6 @@ impl Store {
         };
         store.adopt_digest_key(place.database_url.is_some()).await?;
         store.replace_rounded_record_keys().await?;
-        store.tag_older_runs().await?;
         if place.blob_url.is_some() {
             store.require_own_blobs().await?;
         }

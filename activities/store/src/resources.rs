@@ -47,6 +47,10 @@ fn resource((id, version, origin, document, secrets): Row) -> Result<Resource> {
 impl Store {
     /// Upserts all the documents, each with the folder that it came from, or none of them.
     pub async fn apply(&self, org: &str, documents: Vec<(Document, String)>, by: &str) -> Result<Vec<Applied>> {
+        // A budget has to cover the runs of earlier releases from the moment that it is applied.
+        if documents.iter().any(|(document, _)| matches!(document.spec, Spec::Organization(_))) {
+            Box::pin(self.tag_older_runs()).await?;
+        }
         let mut record_checks = Vec::new();
         for (document, _) in &documents {
             record_checks.push(

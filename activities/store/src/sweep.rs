@@ -37,31 +37,51 @@ impl Store {
         SweepOptions { org, keep, grace, dry_run }: SweepOptions,
         may_be_open: impl Fn(String) -> Answer,
     ) -> Result<GarbageReport> {
-        let mut swept = GarbageReport::default();
-        if let Some(keep) = keep.map(|keep| keep.as_millis() as i64) {
-            let select = sql::query_as(EXPIRED).push(" AND s.org = COALESCE($2, s.org)").push(ALL_ENDED);
-            let expired: Vec<(String, i64)> = select.bind(keep).bind(&org).fetch_all(&self.db.read).await?;
-            'lineages: for (lineage, runs) in expired {
-                for caller in self.callers(&lineage).await? {
-                    if may_be_open(caller).await {
-                        swept.awaited += runs as u64;
-                        continue 'lineages;
-                    }
-                }
-                swept.runs += if dry_run { runs as u64 } else { self.remove_lineage(&lineage, keep).await? };
-            }
-            if !dry_run {
-                self.delete_old_peer_data(org.as_deref(), keep).await?;
-            }
-        }
+        let mut swept = match keep {
+            Some(keep) => self.remove_old_sessions(org.as_deref(), keep, dry_run, may_be_open).await?,
+            None => GarbageReport::default(),
+        };
         self.sweep_content(grace, dry_run, &mut swept).await?;
         Ok(swept)
     }
 
-    /// Returns true to one worker of a cluster, at most once in each interval.
-    pub async fn claim_retention_sweep(&self, org: &str, interval: Duration) -> Result<bool> {
-        let name = format!("retention sweep of {org}");
-        let is_recent = "SELECT 1 FROM clock WHERE CAST((SELECT value FROM settings WHERE name = $1) AS BIGINT) > now - $2";
+    /// Does the first part of [`Self::sweep`], which reads no content.
+    pub async fn remove_old_sessions<Answer: Future<Output = bool>>(
+        &self,
+        org: Option<&str>,
+        keep: Duration,
+        dry_run: bool,
+        may_be_open: impl Fn(String) -> Answer,
+    ) -> Result<GarbageReport> {
+        // A run's usage has to be in the totals before the run is removed.
+        Box::pin(self.tag_older_runs()).await?;
+        let mut swept = GarbageReport::default();
+        let keep = keep.as_millis() as i64;
+        let mut select = sql::query_as(EXPIRED).bind(keep);
+        if let Some(org) = org {
+            select = select.push(" AND r.org = $2").bind(org);
+        }
+        let expired: Vec<(String, i64)> = select.push(ALL_ENDED).fetch_all(&self.db.read).await?;
+        'lineages: for (lineage, runs) in expired {
+            for caller in self.callers(&lineage).await? {
+                if may_be_open(caller).await {
+                    swept.awaited += runs as u64;
+                    continue 'lineages;
+                }
+            }
+            swept.runs += if dry_run { runs as u64 } else { self.remove_lineage(&lineage, keep).await? };
+        }
+        if !dry_run {
+            self.delete_old_peer_data(org, keep).await?;
+        }
+        Ok(swept)
+    }
+
+    /// Returns true to one worker of a cluster, at most once in each interval. Without `org`, the claim is for the content.
+    pub async fn claim_retention_sweep(&self, org: Option<&str>, interval: Duration) -> Result<bool> {
+        let name = org.map_or("content sweep".into(), |org| format!("retention sweep of {org}"));
+        let is_recent =
+            "SELECT 1 FROM clock WHERE CAST((SELECT value FROM settings WHERE name = $1) AS BIGINT) > now - $2";
         let interval = interval.as_millis() as i64;
         if sql::query(is_recent).bind(&name).bind(interval).fetch_optional(&self.db.read).await?.is_some() {
             return Ok(false);

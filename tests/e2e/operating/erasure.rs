@@ -59,9 +59,19 @@ async fn forget_leaves_nothing_of_one_customer_and_all_of_another() {
     let session = coder.json(3, &["wait", &runs[0]]).await["session"].as_str().unwrap().to_owned();
     coder.start(&["coder", "Quillon again", "--session", &session]).await;
 
+    // A log that was set aside has what a server has printed.
+    std::fs::write(coder.home().join("logs/worker.log.1"), "server output line=\"Quillon\"").unwrap();
+    // This end user has no session, so only their token leads to their login.
+    let metadata = "customer=quillon@example.com";
+    coder.json(0, &["token", "create", "Quillon", "--end-user", "--agents", "coder", "--metadata", metadata]).await;
+    let login = "INSERT INTO logins (org, server, user_name) VALUES ('default', 'shop 1', 'end-user:Quillon')";
+    sqlx::query(login).execute(&mut coder.database().await).await.unwrap();
+
+    let two_customers = ["forget", "--metadata", "end_user=Quillon", "--end-user", "Bystander", "--yes"];
+    has(&coder.abide(&two_customers).await.exits(2).stderr, &["one customer at a time"]);
     let forget = ["forget", "--metadata", "customer=quillon@example.com"];
     let preview = coder.abide(&forget).await.exits(0).stdout;
-    assert_eq!(preview, "Would erase 1 session, 2 runs (2 live), 1 artifact, 1 record, 0 logins and 0 tokens.\n");
+    assert_eq!(preview, "Would erase 1 session, 2 runs (2 live), 1 artifact, 1 record, 1 login and 1 token.\n");
     assert!(!files_with(coder.home(), "Quillon").is_empty());
 
     let report = coder.json(0, &[&forget[..], &["--yes"]].concat()).await;

@@ -90,6 +90,9 @@ async fn a_budget_holds_between_tasks_and_inside_children_and_no_catch_outlives_
     };
     let again = format!("ask: {{call: llm, with: {{model: {}, prompt: hi}}, then: ask}}", Wire::Chat.model());
     assert_eq!(spent("{max_total_tokens: 300}", &again).await, 300);
+    let corrected =
+        again.replace("prompt: hi", "prompt: hi, response_schema: {type: object}, on_invalid: retry, max_retries: 3");
+    assert_eq!(spent("{max_total_tokens: 200}", &corrected).await, 200);
     assert_eq!(spent("{max_total_tokens: 300}", "ask: {call: agent, with: {agent: clerk, message: go}}").await, 300);
     assert_eq!(spent("{max_duration_seconds: 1}", "sleep: {wait: {days: 1}}").await, 0);
     assert!(flows.web.visits("/late").is_empty());

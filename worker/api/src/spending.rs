@@ -33,16 +33,20 @@ impl Api {
     }
 
     pub(super) async fn budgets(&self, request: ListBudgetsRequest) -> Result<ListBudgetsResponse> {
-        let page = Page::<(usize, String)>::read("budgets", request.limit, request.cursor.as_deref())?;
+        let page = Page::<usize>::read("budgets", request.limit, request.cursor.as_deref())?;
         let statuses = self.store.budget_statuses(&request.org).await?;
-        let (statuses, next_cursor) = page.select(statuses, |status| (status.position, status.tag.value.clone()));
-        Ok(ListBudgetsResponse { budgets: statuses.into_iter().map(budget).collect(), next_cursor })
+        let (statuses, next_cursor) = page.select(statuses.into_iter().enumerate().collect(), |(place, _)| *place);
+        Ok(ListBudgetsResponse {
+            budgets: statuses.into_iter().map(|(_, status)| budget(status)).collect(),
+            next_cursor,
+        })
     }
 }
 
 fn spending_query(request: &GetSpendingRequest) -> Result<SpendingQuery, Status> {
     let grouping = Grouping::parse(&request.by).map_err(Status::invalid_argument)?;
-    let day = |text: &Option<String>| text.as_deref().map(|text| parse::<Date>("date like 2027-01-31", text)).transpose();
+    let day =
+        |text: &Option<String>| text.as_deref().map(|text| parse::<Date>("date like 2027-01-31", text)).transpose();
     let until = day(&request.until)?.unwrap_or_else(abide_store::today);
     let since = day(&request.since)?.unwrap_or(until.first_of_month());
     if since > until {
@@ -52,14 +56,17 @@ fn spending_query(request: &GetSpendingRequest) -> Result<SpendingQuery, Status>
     for (key, value) in &request.metadata {
         tag = Tag::metadata(metadata_key(key), value);
         if request.metadata.len() > 1 || grouping.metadata_key.as_ref().is_some_and(|grouped| *grouped != tag.key) {
-            return Err(Status::invalid_argument("a cost report can be filtered and grouped by only one key of metadata"));
+            return Err(Status::invalid_argument(
+                "a cost report can be filtered and grouped by only one key of metadata",
+            ));
         }
     }
     Ok(SpendingQuery { days: since..=until, grouping, agent: request.agent.as_deref().map(slugify), tag })
 }
 
 fn row(grouping: &Grouping, key: RowKey, sums: Totals) -> SpendingRow {
-    let mut row = SpendingRow { day: key.day.map(|day| day.to_string()), totals: Some(totals(sums)), ..Default::default() };
+    let mut row =
+        SpendingRow { day: key.day.map(|day| day.to_string()), totals: Some(totals(sums)), ..Default::default() };
     match key.value {
         MetadataValue::Known(value) => row.value = Some(value),
         MetadataValue::Erased => row.is_erased = true,
@@ -91,7 +98,9 @@ fn totals(sums: Totals) -> SpendingTotals {
 fn budget(status: shared_budgets::BudgetStatus) -> BudgetStatus {
     let percent_used = status.percent_used();
     let shared_budgets::BudgetStatus { spec, tag, spent, live_runs, .. } = status;
-    let has_value = spec.for_each.is_some() && !tag.value.is_empty();
+    // A budget that no value has used yet is listed once, with an empty one.
+    let is_used = live_runs > 0 || spent.input_tokens > 0;
+    let has_value = spec.for_each.is_some() && (is_used || !tag.value.is_empty());
     BudgetStatus {
         value: has_value.then_some(tag.value),
         period: spec.period.map(|period| period.to_string()),

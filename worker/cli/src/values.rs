@@ -51,6 +51,15 @@ pub fn pairs(flag: &str, pairs: &[String]) -> Result<Values, UsageError> {
     pairs.iter().map(|pair| split(pair).ok_or(UsageError(format!("{flag} takes KEY=VALUE")))).collect()
 }
 
+/// A key has one value. Taking the last of two would find, or erase, only one of two customers without a word.
+pub fn metadata_pairs(given: &[String]) -> Result<Values, UsageError> {
+    let metadata = pairs("--metadata", given)?;
+    if metadata.len() < given.len() {
+        return Err(UsageError("--metadata takes each key only once".into()));
+    }
+    Ok(metadata)
+}
+
 pub fn json_or_text(text: String) -> serde_json::Value {
     text.parse().unwrap_or(text.into())
 }

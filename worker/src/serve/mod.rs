@@ -149,6 +149,7 @@ async fn serve(home: &Home, options: &Options, is_leader: bool, stopping: &Cance
     tasks.spawn(retention::apply(store.clone(), temporal.clone()));
     tasks.spawn(retention::remove_leftovers(runs.clone()));
     tasks.spawn(reconciler::keep_repairing_inbox(store.clone()));
+    tasks.spawn(reconciler::keep_tagging_older_runs(store.clone()));
     tasks.spawn(schedules::follow_zone_rules(store.clone(), temporal.clone()));
     tasks.spawn(temporal.clone().supervise(home.clone(), store.clone()));
     if let Some(count) = temporal.progress_count.clone() {

@@ -77,6 +77,16 @@ pub async fn keep_repairing_inbox(store: Store) -> Result<()> {
     }
 }
 
+/// Adds the runs of earlier releases to the totals. During an upgrade of a cluster, an older worker goes on starting some.
+pub async fn keep_tagging_older_runs(store: Store) -> Result<()> {
+    loop {
+        if let Err(error) = Box::pin(store.tag_older_runs()).await {
+            tracing::warn!(%error, "budgets may not cover the runs that an earlier version has started");
+        }
+        tokio::time::sleep(Duration::from_secs(5)).await;
+    }
+}
+
 pub async fn repair_inbox(store: &Store) {
     if let Err(error) = Box::pin(store.repair_inbox()).await {
         tracing::warn!(%error, "the inbox may lack what an earlier version has added to it");

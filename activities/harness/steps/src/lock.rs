@@ -5,7 +5,7 @@ use std::sync::Arc;
 use abide_contract::{NextStep, ReplySummary};
 use abide_harness::LoginMask;
 use abide_llm::Reply;
-use abide_rules::run_limits::Notices;
+use abide_rules::run_limits::{NO_USAGE, Notices};
 use abide_runtime::{
     Result, Services,
     context::RunContext,
@@ -71,6 +71,7 @@ impl HarnessLock {
         runner.save().await?;
         let new_step = reply::to_step(store, context, step, model, runner.reply, &inputs, notices).await?;
         let turn = store.save_step(new_step).await?;
+        store.warn_of_shared_budgets(context.run, &inputs.shared_budgets, NO_USAGE).await;
         match turn.next_step {
             NextStep::Continue => *self.running = Some(running),
             // The harness stops before the review, so that none of its processes keeps editing.

@@ -85,21 +85,28 @@ pub async fn choose(services: &Services, context: &RunContext, name: Option<&str
 }
 
 pub async fn check_price(services: &Services, context: &RunContext, model: &Model) -> Result<()> {
-    if model.usage(Default::default()).cost_micros.is_none()
+    if let Err(failure) = require_price(model)
         && Box::pin(limits_cost(services, context)).await?
     {
-        let fix = if model.is_harness() {
-            "limit it with `max_tool_rounds`"
-        } else if model.has_unknown_surcharge() {
-            "leave `service_tier`, `speed` and `inference_geo` out of `extra_body`, or use `max_total_tokens`"
-        } else {
-            "add its price to the worker's models.toml, or use `max_total_tokens`"
-        };
-        return Err(Code::PriceUnknown
-            .because(format!("`max_cost_usd` cannot be kept, since the price of {model} is not known; {fix}"))
-            .into());
+        return Err(failure.into());
     }
     Ok(())
+}
+
+/// Fails if a limit on cost could not be kept with this model.
+pub fn require_price(model: &Model) -> Result<(), Failure> {
+    if model.usage(Default::default()).cost_micros.is_some() {
+        return Ok(());
+    }
+    let fix = if model.is_harness() {
+        "limit it with `max_tool_rounds`"
+    } else if model.has_unknown_surcharge() {
+        "leave `service_tier`, `speed` and `inference_geo` out of `extra_body`, or use `max_total_tokens`"
+    } else {
+        "add its price to the worker's models.toml, or use `max_total_tokens`"
+    };
+    let message = format!("`max_cost_usd` cannot be kept, since the price of {model} is not known; {fix}");
+    Err(Code::PriceUnknown.because(message))
 }
 
 async fn limits_cost(services: &Services, context: &RunContext) -> Result<bool> {

@@ -51,7 +51,6 @@ pub async fn to_step(
         let judging = to_step_by_last_plan(store, context, step, model, reply.clone(), inputs, notices.clone());
         let (is_plan_current, new_step) = store.read_together(try_join(context.has_plan(&version), judging)).await?;
         if is_plan_current {
-            Box::pin(store.warn_of_shared_budgets(step.id.run, &inputs.shared_budgets, new_step.usage)).await?;
             return Ok(new_step);
         }
     }

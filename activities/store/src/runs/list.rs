@@ -52,7 +52,9 @@ enum Condition {
 
 impl Store {
     pub async fn runs(&self, org: &str, filter: RunFilter) -> Result<Vec<Run>> {
-        self.tag_older_runs().await?;
+        if !filter.metadata.is_empty() || filter.reason.is_some() {
+            self.tag_older_runs().await?;
+        }
         let Some(mut conditions) = self.conditions(org, &filter).await? else { return Ok(Vec::new()) };
         let leading = self.take_narrowest(org, &filter, &mut conditions).await?;
 

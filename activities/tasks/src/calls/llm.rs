@@ -82,9 +82,8 @@ impl Task<'_> {
             Box::pin(self.save_reply(account)).await?;
             account.note_reply_charged(&spent);
         }
-        // A warning that cannot be logged is no reason to ask the model again, and the next call brings it.
-        let warning = self.services.store.warn_of_shared_budgets(self.step.run, &budgets, total_usage(&spent));
-        let _ = Box::pin(warning).await;
+        let uncharged = if stored.is_some() { NO_USAGE } else { total_usage(&spent) };
+        self.services.store.warn_of_shared_budgets(self.step.run, &budgets, uncharged).await;
         Ok(result)
     }
 
@@ -137,7 +136,7 @@ impl Task<'_> {
         let mut requests = Vec::new();
         loop {
             let (own_budgets, shared_budgets) = Box::pin(services.store.all_budgets(context.run)).await?;
-            if let Some(failure) = spent_budget(&own_budgets, NO_USAGE) {
+            if let Some(failure) = spent_budget(&own_budgets, total_usage(&requests)) {
                 return Err(Interruption::Failed(failure).into());
             }
             shared_budgets.require_room(total_usage(&requests)).map_err(Interruption::Failed)?;

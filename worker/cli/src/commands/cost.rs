@@ -1,8 +1,7 @@
 //! `abide cost` and `abide budgets`.
 
 use abide_api::{
-    BudgetStatus, GetSpendingRequest, GetSpendingResponse, ListBudgetsRequest, SpendingRow,
-    SpendingTotals,
+    BudgetStatus, GetSpendingRequest, GetSpendingResponse, ListBudgetsRequest, SpendingRow, SpendingTotals,
 };
 use abide_proto::wording::number;
 use anyhow::Result;
@@ -16,7 +15,7 @@ use crate::{
     output,
     output::{excerpt, line},
     spreadsheet, time_span,
-    values::pairs,
+    values::metadata_pairs,
 };
 
 const MAX_LABEL_CHARS: usize = 60;
@@ -87,7 +86,7 @@ async fn fetch_report(globals: &Globals, args: &CostArgs) -> Result<GetSpendingR
         org: globals.org.clone(),
         by: args.by.clone(),
         agent: args.agent.clone(),
-        metadata: pairs("--metadata", args.metadata.as_slice())?,
+        metadata: metadata_pairs(args.metadata.as_slice())?,
         ..Default::default()
     };
     if let Some(since) = &args.since {
@@ -128,21 +127,51 @@ fn print_csv(by: &[String], report: &GetSpendingResponse) -> Result<()> {
     let header = by.iter().map(String::as_str).chain(figures);
     spreadsheet::print_row(header.map(|name| spreadsheet::cell(&name.into())))?;
     for row in &report.rows {
-        let SpendingTotals { runs, input_tokens, output_tokens, cached_tokens, unpriced_tokens, cost_micros, is_cost_complete } =
-            row.totals.unwrap_or_default();
-        let mut cells: Vec<_> = by.iter().map(|name| label_cell(row.label(name))).collect();
-        cells.extend([runs, input_tokens, output_tokens, cached_tokens, unpriced_tokens].map(|count| count.to_string()));
-        cells.push(cost_micros.map_or("unknown".into(), |cost| format!("{}.{:06}", cost / 1_000_000, cost % 1_000_000)));
+        let SpendingTotals {
+            runs,
+            input_tokens,
+            output_tokens,
+            cached_tokens,
+            unpriced_tokens,
+            cost_micros,
+            is_cost_complete,
+        } = row.totals.unwrap_or_default();
+        let mut cells: Vec<_> = by.iter().map(|name| label_cell(row, name)).collect();
+        cells
+            .extend([runs, input_tokens, output_tokens, cached_tokens, unpriced_tokens].map(|count| count.to_string()));
+        cells
+            .push(cost_micros.map_or("unknown".into(), |cost| format!("{}.{:06}", cost / 1_000_000, cost % 1_000_000)));
         cells.push(is_cost_complete.to_string());
         spreadsheet::print_row(cells.into_iter())?;
     }
     Ok(())
 }
 
-/// An id such as `7` needs no protection, since a spreadsheet shows that number as it is written.
-fn label_cell(label: String) -> String {
-    let is_plain_number = label.len() <= EXACT_DIGITS && label.parse::<u64>().is_ok_and(|id| id.to_string() == label);
-    if is_plain_number { label } else { spreadsheet::cell(&label.into()) }
+fn label_cell(row: &SpendingRow, by: &str) -> String {
+    let label = row.label(by);
+    let is_value = !matches!(by, "day" | "agent" | "model") && row.value.is_some();
+    if is_value { value_cell(label) } else { spreadsheet::cell(&label.into()) }
+}
+
+/// A spreadsheet reads `1-2` as a date, `50%` as a number, and so on. It shows an id such as `7` as it is written.
+///
+/// A value in parentheses could be taken for the row `(none)` or `(erased)`.
+fn value_cell(value: String) -> String {
+    if value.len() <= EXACT_DIGITS && value.parse::<u64>().is_ok_and(|id| id.to_string() == value) {
+        return value;
+    }
+    let lower_case = value.trim().to_lowercase();
+    let mut words = lower_case.split(|character: char| !character.is_alphabetic()).filter(|word| !word.is_empty());
+    let is_number_or_time = value.contains(char::is_numeric) && words.all(is_word_of_time);
+    if is_number_or_time || matches!(lower_case.as_str(), "true" | "false") || value.starts_with('(') {
+        return format!("'{value}");
+    }
+    spreadsheet::cell(&value.into())
+}
+
+fn is_word_of_time(word: &str) -> bool {
+    const MONTHS: &str = "january february march april may june july august september october november december";
+    matches!(word, "am" | "pm") || (word.len() >= 3 && MONTHS.split(' ').any(|month| month.starts_with(word)))
 }
 
 fn row_json(by: &[String], row: &SpendingRow) -> Value {
@@ -212,8 +241,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_label_is_neither_a_formula_nor_a_number_that_would_change() {
-        let cells = ["7", "007", "+7", "=cmd()", "@a", "1234567890123456", "acme"].map(|label| label_cell(label.into()));
-        assert_eq!(cells, ["7", "'007", "'+7", "'=cmd()", "'@a", "'1234567890123456", "acme"]);
+    fn a_value_is_neither_run_nor_changed_nor_taken_for_another_row() {
+        let numbers = ["007", "+7", "1234567890123456", "1e5", "1,000", "50%", "$5"];
+        let others = ["=cmd()", "@a", "1-2", "12:30 pm", "MAR-1", "TRUE", "(none)", "'7"];
+        for value in numbers.into_iter().chain(others) {
+            assert_eq!(value_cell(value.into()), format!("'{value}"));
+        }
+        for value in ["7", "acme", "cus_7", "may", ""] {
+            assert_eq!(value_cell(value.into()), value);
+        }
+        let row = SpendingRow { day: Some("2027-01-04".into()), ..Default::default() };
+        assert_eq!([label_cell(&row, "day"), label_cell(&row, "customer")], ["2027-01-04", "(none)"]);
     }
 }

@@ -5,7 +5,7 @@ use anyhow::Result;
 use clap::Args;
 
 use super::admin::api;
-use crate::{exit::Exit, globals::Globals, output, values::pairs};
+use crate::{exit::Exit, globals::Globals, output, values::metadata_pairs};
 
 #[derive(Args)]
 pub struct ForgetArgs {
@@ -28,8 +28,7 @@ struct CustomerArgs {
 }
 
 pub async fn forget(globals: &Globals, ForgetArgs { customer, yes }: ForgetArgs) -> Result<Exit> {
-    let mut metadata = pairs("--metadata", &customer.metadata)?;
-    anyhow::ensure!(metadata.len() == customer.metadata.len(), "`--metadata` has a key twice; forget one customer at a time");
+    let mut metadata = metadata_pairs(&customer.metadata)?;
     metadata.extend(customer.end_user.map(|id| (abide_proto::actor::END_USER_KEY.into(), id)));
     let request = ForgetRequest { org: globals.org.clone(), metadata, confirm: yes };
     let report = api(globals).await?.forget(request).await?.into_inner();

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::{
     decision::ApprovalDecision, exit::Exit, globals::Globals, output, output::short, render, render::form,
-    values::pairs,
+    values::{metadata_pairs, pairs},
 };
 
 #[derive(Args)]
@@ -91,7 +91,7 @@ pub struct AnswerArgs {
 pub async fn list(globals: &Globals, args: InboxArgs) -> Result<Exit> {
     let InboxArgs { newest, agent, tool, metadata, mine, limit, cursor } = args;
     let is_whole_inbox = agent.is_none() && tool.is_none() && metadata.is_empty() && !mine && cursor.is_none();
-    let metadata = pairs("--metadata", &metadata)?;
+    let metadata = metadata_pairs(&metadata)?;
     let org = globals.org.clone();
     let mut request = ListInboxRequest { org, limit, cursor, newest_first: newest, agent, tool, metadata, mine };
     let mut api = globals.api().await?;

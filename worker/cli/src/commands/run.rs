@@ -22,7 +22,7 @@ use crate::{
     run_ref::RunRef,
     run_report::report_state,
     sources::{Sources, has_document_extension, print_diagnostics, report_diagnostics},
-    values::{ValueArgs, json_or_text, pairs},
+    values::{ValueArgs, json_or_text, metadata_pairs, pairs},
 };
 
 #[derive(Args)]
@@ -202,7 +202,7 @@ impl Target {
             kind: self.kind.map(|kind| kind.to_string()),
             session,
             context_from,
-            session_metadata: pairs("--metadata", &metadata)?,
+            session_metadata: metadata_pairs(&metadata)?,
             model: options.model.clone().map(with_absolute_script).transpose()?,
             values: Some(
                 options.values.gather(&self.globals, &self.endpoint, &mut self.api, Kind::Agent, &self.agent).await?,

@@ -27,7 +27,7 @@ use crate::{
     run_ref::RunRef,
     run_report::report_with_next_steps,
     time_span,
-    values::pairs,
+    values::metadata_pairs,
     watch::{RunWatch, Update},
 };
 
@@ -95,7 +95,7 @@ pub async fn list(globals: &Globals, args: RunsArgs) -> Result<Exit> {
         session: args.session,
         agent: args.agent,
         reason: args.reason,
-        metadata: pairs("--metadata", &args.metadata)?,
+        metadata: metadata_pairs(&args.metadata)?,
         since: time("--since", args.since)?.map(|span| span.start).into_api(),
         until: time("--until", args.until)?.map(|span| span.end).into_api(),
         children: args.all,

@@ -20,7 +20,7 @@ use crate::{
     output,
     output::line,
     render::local_time,
-    values::pairs,
+    values::metadata_pairs,
 };
 
 #[derive(Subcommand)]
@@ -145,7 +145,7 @@ async fn create(api: &mut Api, org: String, args: CreateArgs) -> Result<(String,
         end_user: person,
         agents,
         environments,
-        metadata: pairs("--metadata", &args.metadata)?,
+        metadata: metadata_pairs(&args.metadata)?,
         budget: if budget == Default::default() { None } else { Some(budget) },
         lifetime_seconds,
     };
