@@ -78,6 +78,14 @@ fn remove_task_details(output: &mut Value) {
     }
 }
 
+/// The result of a tool may be a workflow's output. Any other text stays as it is.
+fn without_task_details(result: String) -> String {
+    let Ok(output) = serde_json::from_str::<Value>(&result) else { return result };
+    let mut shown = output.clone();
+    remove_task_details(&mut shown);
+    if shown == output { result } else { shown.to_string() }
+}
+
 fn hidden_fields_of_task(output: &Map<String, Value>) -> Vec<&'static str> {
     let has = |names: [&str; 2]| names.iter().all(|name| output.contains_key(*name));
     let mut hidden = Vec::new();
@@ -156,7 +164,7 @@ pub fn shown_event(event: Event, settings: &EndUserSettings, addressee: Addresse
         }
         EventKind::Result { call, outcome } => {
             if setting_for(settings, &call)?.result && outcome == CallOutcome::Ok {
-                text = event.text;
+                text = event.text.map(without_task_details);
             }
             EventKind::Result { call, outcome }
         }
@@ -269,6 +277,14 @@ mod tests {
         for outcome in ["error", "not_run", "rejected", "skipped", "unknown"] {
             assert_eq!(text(outcome, true), Value::Null, "{outcome}");
         }
+    }
+
+    #[test]
+    fn the_result_of_a_workflow_that_is_a_tool_has_no_cost() {
+        let output = json!({"result": "yes", "provider": "openai", "cost_micros": 7}).to_string();
+        let event = json!({"type": "result", "call": call("shop"), "outcome": "ok", "text": output});
+        let shown = shown(event, json!([{"tool_name": "refund", "result": true}]), Addressee::Staff).unwrap();
+        assert_eq!(shown["text"], r#"{"result":"yes"}"#);
     }
 
     #[test]
