@@ -8,8 +8,14 @@ use abide_store::{Error, Findable, NewRun, NewToken, Parent, Reach, RunLinks, St
 use abide_store_tests::TestHome;
 
 async fn start(store: &Store, agent: &str, by: &str, links: RunLinks) -> RunId {
-    let agent =
-        Frozen { slug: agent.into(), version: 1, origin: "/".into(), package: None, plugin: None, spec: Default::default() };
+    let agent = Frozen {
+        slug: agent.into(),
+        version: 1,
+        origin: "/".into(),
+        package: None,
+        plugin: None,
+        spec: Default::default(),
+    };
     store.create_run(NewRun::plain("o", RunSpec::of(agent), "hi", by), links).await.unwrap()
 }
 
@@ -68,6 +74,21 @@ async fn whoever_starts_or_steers_any_run_of_a_tree_is_its_requester_and_that_of
         let mut requesters = store.requesters(run).await.unwrap();
         requesters.sort();
         assert_eq!(requesters, ["ada", "bob"]);
+    }
+}
+
+#[tokio::test]
+async fn a_later_run_of_a_session_has_the_requesters_of_the_earlier_ones() {
+    let home = TestHome::new().await;
+    let store = home.store().await;
+    let first = start(&store, "support", "ada", RunLinks::default()).await;
+    let session = Some(store.run(first).await.unwrap().session);
+    let second = start(&store, "support", "bob", RunLinks { session, ..Default::default() }).await;
+    store.steer(first, "More.".into(), "cy").await.unwrap();
+    for (run, expected) in [(first, &["ada", "cy"][..]), (second, &["ada", "bob", "cy"])] {
+        let mut requesters = store.requesters(run).await.unwrap();
+        requesters.sort();
+        assert_eq!(requesters, expected);
     }
 }
 

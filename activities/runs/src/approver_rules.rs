@@ -12,27 +12,39 @@ use abide_rules::{
     approval::{EditedCall, gate::edited_call, tally::rules_of},
     plan::PlannedTool,
 };
-use abide_store::Applied;
 use serde_json::Value;
 
 use crate::{Result, Runs};
 
 impl Runs {
-    /// Holds the calls that wait against the rules of documents that have just been applied.
-    pub async fn apply_rules_to_waiting_calls(&self, evaluator: &dyn Evaluator, applied: &[Applied]) -> Result<()> {
-        for server in applied.iter().filter(|applied| matches!(applied.kind, Kind::McpServer | Kind::Toolset)) {
-            if self.store.approver_pins(&server.org, &server.slug).await?.is_empty() {
-                continue;
-            }
-            for id in self.store.open_approvals_of_server(&server.org, &server.slug).await? {
-                let approval = self.store.find_approval(&server.org, &id).await?;
-                self.add_todays_rules(evaluator, &server.org, &approval).await?;
-            }
+    /// Holds the calls that wait against the rules of a document that has just been stored.
+    ///
+    /// A failure is only logged, since the rules hold whether or not this succeeds.
+    pub async fn apply_rules_to_waiting_calls(&self, evaluator: &dyn Evaluator, org: &str, kind: Kind, slug: &str) {
+        if matches!(kind, Kind::McpServer | Kind::Toolset)
+            && let Err(error) = self.add_rules_of_server(evaluator, org, slug).await
+        {
+            tracing::warn!(%error, "cannot show new rules for approvers on the calls that wait");
+        }
+    }
+
+    async fn add_rules_of_server(&self, evaluator: &dyn Evaluator, org: &str, server: &str) -> Result<()> {
+        if self.store.approver_pins(org, server).await?.is_empty() {
+            return Ok(());
+        }
+        for id in self.store.open_approvals_of_server(org, server).await? {
+            let approval = self.store.find_approval(org, &id).await?;
+            self.add_todays_rules(evaluator, org, &approval).await?;
         }
         Ok(())
     }
 
-    pub(crate) async fn add_todays_rules(&self, evaluator: &dyn Evaluator, org: &str, approval: &Approval) -> Result<()> {
+    pub(crate) async fn add_todays_rules(
+        &self,
+        evaluator: &dyn Evaluator,
+        org: &str,
+        approval: &Approval,
+    ) -> Result<()> {
         let todays_pins = self.store.approver_pins(org, &approval.server).await?;
         let tool = bare_tool(approval, &McpServerSpec::default());
         let tool = tool.with_pins(&todays_pins);

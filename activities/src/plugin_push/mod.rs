@@ -2,9 +2,13 @@
 
 use std::{sync::Arc, time::Duration};
 
-use abide_documents::plugin::{Options, ParsedPlugin, Report, State};
+use abide_documents::{
+    Severity,
+    plugin::{Options, ParsedPlugin, Report, State},
+};
 use abide_plugin::{Package, RefusalReasons, refusal_message};
 use abide_proto::id::PushId;
+use abide_runs::check_approver_rules;
 use abide_runtime::{Result, Services};
 use abide_store::{Push, PushSource, Store};
 use tokio::task::spawn_blocking;
@@ -20,8 +24,13 @@ pub(crate) async fn plan(services: &Services, id: PushId) -> Result<bool> {
     let Some(push) = store.push(id).await? else { return Ok(false) };
     let preview = match read(store, id, &push).await? {
         Ok((bundle, _)) => {
-            let refusal_reasons: RefusalReasons =
+            let mut refusal_reasons: RefusalReasons =
                 bundle.members.iter().flat_map(|member| push.permissions.refusal_reasons(member)).collect();
+            for member in &bundle.members {
+                let findings = check_approver_rules(store, &push.org, &member.document, &push.by).await?;
+                let errors = findings.into_iter().filter(|finding| finding.severity == Severity::Error);
+                refusal_reasons.extend(errors.map(|error| format!("{}: {}", member.path, error.message)));
+            }
             match store.preview_plugin_install(&push.org, &bundle).await? {
                 Ok(report) if refusal_reasons.is_empty() => Ok(report),
                 other => Err([refusal_reasons, other.err().unwrap_or_default()].concat()),
@@ -88,6 +97,7 @@ async fn unpack(zip: Arc<[u8]>, options: Options) -> Result<(ParsedPlugin, Optio
 
 /// Stores the package's files. The listing goes last, so a store that has it has all the files.
 async fn store_package(store: &Store, package: Package) -> Result<()> {
+    let store = store.holding_for(abide_store::ContentHolder::Documents);
     if !store.known_blobs([&package.digest]).await?.is_empty() {
         return Ok(());
     }

@@ -94,6 +94,8 @@ impl Store {
     }
 
     /// Returns the names of whoever has started the root of the run's tree, or has steered a run in it.
+    ///
+    /// The model also reads the earlier runs of the root's session, so their requesters count too.
     pub async fn requesters(&self, run: RunId) -> Result<Vec<String>> {
         requesters((&self.db.read).into(), run).await
     }
@@ -128,12 +130,15 @@ impl Tx<'_> {
     }
 
     /// Makes a run that another has started without awaiting it count as started by that run's starter.
-    pub async fn inherit_requesters(&mut self, run: RunId, starter: RunId) -> Result<()> {
-        for statement in [
-            "UPDATE runs SET created_by = (SELECT root.created_by FROM runs r JOIN runs root ON root.id = r.root_id WHERE r.id = $2) WHERE id = $1",
-            "INSERT INTO steerers SELECT $1, s.person FROM runs r JOIN steerers s ON s.root_id = r.root_id WHERE r.id = $2",
-        ] {
-            sql::query(statement).bind(Text(run)).bind(Text(starter)).defer(self.db()).await?;
+    pub async fn inherit_starter(&mut self, run: RunId, starter: RunId) -> Result<()> {
+        let update = "UPDATE runs SET created_by = (SELECT root.created_by FROM runs r JOIN runs root ON root.id = r.root_id WHERE r.id = $2) WHERE id = $1";
+        sql::query(update).bind(Text(run)).bind(Text(starter)).defer(self.db()).await
+    }
+
+    /// Gives a fork, or a run that is not awaited, the requesters of the run that it comes from.
+    pub async fn inherit_requesters(&mut self, run: RunId, source: RunId) -> Result<()> {
+        for person in self.requesters(source).await? {
+            self.add_requester(run, &person).await?;
         }
         Ok(())
     }
@@ -168,8 +173,11 @@ pub(crate) async fn ownership(db: sql::QueryTarget<'_>, run: RunId) -> Result<Ow
 }
 
 async fn requesters(db: sql::QueryTarget<'_>, run: RunId) -> Result<Vec<String>> {
-    let select = "SELECT root.created_by FROM runs r JOIN runs root ON root.id = r.root_id WHERE r.id = $1
-                  UNION SELECT s.person FROM runs r JOIN steerers s ON s.root_id = r.root_id WHERE r.id = $1";
+    let select = "WITH roots AS (
+                      SELECT earlier.root_id AS id FROM runs r JOIN runs root ON root.id = r.root_id
+                      JOIN runs earlier ON earlier.session_id = root.session_id AND earlier.turn <= root.turn WHERE r.id = $1)
+                  SELECT runs.created_by FROM roots JOIN runs ON runs.id = roots.id
+                  UNION SELECT steerers.person FROM roots JOIN steerers ON steerers.root_id = roots.id";
     sql::query_scalar(select).bind(Text(run)).fetch_all(db).await
 }
 

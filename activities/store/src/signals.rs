@@ -21,6 +21,10 @@ impl Store {
         let packed = self.pack(event).await?;
         let (mut tx, from) = self.begin_on(run).await?;
         tx.signal(&from, event, &packed, by, is_emitted).await?;
+        // A workflow takes no steering message. A person steers it with an event, whose data its calls may use.
+        if !is_emitted {
+            tx.add_requester(run, by).await?;
+        }
         tx.commit().await
     }
 

@@ -1,6 +1,6 @@
 //! `kind: Workflow`, which is also what a plain document of the Open Workflow DSL is read as.
 
-use abide_dsl::{Action, Callee, Program, ValidationError, expression};
+use abide_dsl::{Action, Callee, Program, ValidationError, approver_rule::ApproverRule, expression};
 use abide_proto::channel::Provider;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -111,6 +111,22 @@ impl WorkflowSpec {
             .into_iter()
             .map(|(kind, name, at)| (kind, name.into(), in_source(&origins, at)))
             .collect()
+    }
+
+    /// Returns who has to answer each `call: human` that has this written out, with the pointer to its settings.
+    pub fn approver_rules(&self) -> Vec<(String, ApproverRule)> {
+        let program = self.program();
+        let origins = self.origins();
+        let mut rules = Vec::new();
+        for node in
+            program.nodes.iter().filter(|node| matches!(node.action, Action::Call { callee: Callee::Human, .. }))
+        {
+            let at = format!("{}/with", node.reference);
+            if let Some(rule) = program.definition.pointer(&at).and_then(ApproverRule::approvers_written_in) {
+                rules.push((in_source(&origins, at), rule));
+            }
+        }
+        rules
     }
 
     pub(crate) fn model_uses(&self) -> Vec<ModelUse> {

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 
 use abide_proto::actor::END_USER_PREFIX;
+use heck::ToSnakeCase;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{ValidationError, duration};
+use crate::{ValidationError, duration, expression::whole};
 
 /// An approver that begins with this is a group.
 pub const GROUP_PREFIX: &str = "group:";
@@ -41,8 +42,15 @@ pub struct ApproverRule {
 }
 
 impl ApproverRule {
-    pub const FIELDS: [&str; 7] =
-        ["approvers", "quorum", "exclude_requester", "confirmed_by_end_user", "remind_after", "widen_after", "widen_to"];
+    pub const FIELDS: [&str; 7] = [
+        "approvers",
+        "quorum",
+        "exclude_requester",
+        "confirmed_by_end_user",
+        "remind_after",
+        "widen_after",
+        "widen_to",
+    ];
 
     /// Reads and checks the settings among the arguments of `call: human`. The faults' places are relative to those.
     pub fn of_task(with: &Value) -> Result<Self, Vec<ValidationError>> {
@@ -73,11 +81,34 @@ impl ApproverRule {
         }
         let rule = Self::deserialize(&Value::Object(settings)).expect("it has just been read");
         let mut faults = rule.check("");
-        if with["on_timeout"] == "approve" && (rule.needed() > 1 || rule.exclude_requester || rule.confirmed_by_end_user) {
-            let why = "`approve` would go on without the approvals that this task asks for; use `fail`, `deny` or `escalate`";
+        if with["on_timeout"] == "approve"
+            && (rule.needed() > 1 || rule.exclude_requester || rule.confirmed_by_end_user)
+        {
+            let why =
+                "`approve` would go on without the approvals that this task asks for; use `fail`, `deny` or `escalate`";
             faults.push(ValidationError::new("/on_timeout", why));
         }
         if faults.is_empty() { Ok(rule) } else { Err(faults) }
+    }
+
+    /// Reads who has to approve from a task as it is written. Returns None if an expression decides that.
+    pub fn approvers_written_in(with: &Value) -> Option<Self> {
+        let mut settings = serde_json::Map::new();
+        for (key, value) in with.as_object()? {
+            let field = key.to_snake_case();
+            let is_empty = value.as_array().is_some_and(Vec::is_empty);
+            if ["approvers", "quorum", "widen_to"].contains(&field.as_str()) && !is_empty {
+                settings.insert(field, value.clone());
+            }
+        }
+        let rule = Self::deserialize(&Value::Object(settings)).ok()?;
+        let has_expression = rule.all_approvers().any(|name| whole(name).is_some());
+        if has_expression { None } else { Some(rule) }
+    }
+
+    /// Returns the people and groups that it lists, also those that it adds later.
+    pub fn all_approvers(&self) -> impl Iterator<Item = &str> {
+        self.approvers.iter().flatten().chain(&self.widen_to).map(String::as_str)
     }
 
     /// Whether any setting is given.
@@ -99,8 +130,8 @@ impl ApproverRule {
 
     /// Returns all who may ever approve, or None if a group or the lack of a list leaves that open.
     pub fn named_people(&self) -> Option<BTreeSet<&str>> {
-        let names: BTreeSet<_> = self.approvers.as_ref()?.iter().chain(&self.widen_to).map(String::as_str).collect();
-        if names.iter().any(|name| name.starts_with(GROUP_PREFIX)) { None } else { Some(names) }
+        let is_open = self.approvers.is_none() || self.all_approvers().any(|name| name.starts_with(GROUP_PREFIX));
+        if is_open { None } else { Some(self.all_approvers().collect()) }
     }
 
     /// Says why the rule cannot be met, if its approvers are this many different people.
@@ -117,23 +148,28 @@ impl ApproverRule {
     pub fn check(&self, at: &str) -> Vec<ValidationError> {
         let mut faults = Vec::new();
         let mut fault = |field: &str, why: &str| faults.push(ValidationError::new(format!("{at}/{field}"), why));
-        for (field, names) in [("approvers", self.approvers.as_deref().unwrap_or_default()), ("widen_to", &self.widen_to)] {
+        for (field, names) in
+            [("approvers", self.approvers.as_deref().unwrap_or_default()), ("widen_to", &self.widen_to)]
+        {
             if names.len() > MAX_APPROVERS {
                 fault(field, "a list has at most 100 names; use a group");
             }
             for (index, name) in names.iter().enumerate() {
                 let bare = name.strip_prefix(GROUP_PREFIX).unwrap_or(name);
-                if bare.is_empty() || bare.trim() != bare {
+                if bare.is_empty() || bare.trim() != bare || bare.contains(char::is_control) {
                     fault(&format!("{field}/{index}"), "give an id, an email or `group:NAME`, with no space around it");
                 } else if name.starts_with(END_USER_PREFIX) {
-                    fault(&format!("{field}/{index}"), "approvers are staff; for an end user, use `confirmed_by_end_user`");
+                    fault(
+                        &format!("{field}/{index}"),
+                        "approvers are staff; for an end user, use `confirmed_by_end_user`",
+                    );
                 }
             }
         }
         if self.approvers.as_ref().is_some_and(Vec::is_empty) {
             fault("approvers", "nobody could meet this rule: name its approvers, or leave `approvers` out for anybody");
-        } else if self.quorum == Some(0) {
-            fault("quorum", "a `quorum` is at least 1");
+        } else if !(1..=MAX_APPROVERS).contains(&(self.needed() as usize)) {
+            fault("quorum", "a `quorum` is at least 1, and at most 100");
         } else if let Some(names) = self.named_people() {
             let people: BTreeSet<_> = names.into_iter().map(str::to_lowercase).collect();
             if let Some(why) = self.quorum_fault(people.len()) {
@@ -178,6 +214,8 @@ mod tests {
             (json!({"approvers": ["ada", "Ada", "ada"], "quorum": 2}), "names only 1 person"),
             (json!({"approvers": []}), "nobody could meet"),
             (json!({"quorum": 0}), "at least 1"),
+            (json!({"quorum": 101}), "at most 100"),
+            (json!({"approvers": ["a\0b"]}), "/approvers/0"),
             (json!({"approvers": ["group:"]}), "/approvers/0"),
             (json!({"approvers": ["ada", "group: finance"]}), "/approvers/1"),
             (json!({"approvers": ["end-user:ann"]}), "confirmed_by_end_user"),
@@ -200,8 +238,19 @@ mod tests {
     }
 
     #[test]
+    fn a_tasks_approvers_are_known_unless_an_expression_gives_them() {
+        let written = |with| ApproverRule::approvers_written_in(&with);
+        let rule = written(json!({"approvers": ["ada"], "widenTo": ["bob"], "quorum": 2, "widenAfter": "${ .delay }"}))
+            .unwrap();
+        assert_eq!((rule.needed(), rule.all_approvers().collect()), (2, vec!["ada", "bob"]));
+        assert_eq!(written(json!({"approvers": ["ada", "${ .manager }"]})), None);
+        assert_eq!(written(json!({"approvers": ["ada"], "quorum": "${ .count }"})), None);
+    }
+
+    #[test]
     fn a_task_has_the_same_settings_and_no_timeout_that_approves_in_their_place() {
-        let rule = ApproverRule::of_task(&json!({"prompt": "Pay?", "quorum": 2, "remind_after": {"days": 30}})).unwrap();
+        let rule =
+            ApproverRule::of_task(&json!({"prompt": "Pay?", "quorum": 2, "remind_after": {"days": 30}})).unwrap();
         assert_eq!((rule.needed(), rule.remind_after_ms()), (2, Some(30 * 86_400_000)));
         assert!(!ApproverRule::of_task(&json!({"approvers": []})).unwrap().is_set());
         for (with, why) in [

@@ -66,6 +66,21 @@ impl Outcomes {
         reads_as_refusal(outcome) || self.refusing_by_label.iter().any(|name| name == outcome)
     }
 
+    /// Returns those of a task's `outcomes` that may only sound like a refusal, and have a `then`, as `cancel_order` may.
+    pub fn actions_that_read_as_refusals(listed: &Value) -> Vec<String> {
+        let outcomes = Self::of(listed);
+        let mut actions = Vec::new();
+        for outcome in items(listed) {
+            let name = plain(&outcome["name"]);
+            let has_route = !outcome["then"].is_null();
+            let is_refusal = plainly_refuses(&name) || outcome["label"].as_str().is_some_and(plainly_refuses);
+            if has_route && !is_refusal && outcomes.stops_the_workflow(&name) {
+                actions.push(name);
+            }
+        }
+        actions
+    }
+
     /// The outcomes after which the workflow simply goes on. `routes` are those that have a `then`.
     pub(super) fn going_on(&self, routes: &[(String, FlowDirective)]) -> Vec<&str> {
         let has_route = |name: &str| routes.iter().any(|(routed, _)| routed == name);
@@ -75,6 +90,11 @@ impl Outcomes {
             .filter(|name| !has_route(name) && !self.stops_the_workflow(name))
             .collect()
     }
+}
+
+fn plainly_refuses(text: &str) -> bool {
+    let snake_case = text.to_snake_case();
+    snake_case == "no" || snake_case.split('_').next().is_some_and(|first_word| REFUSALS.contains(&first_word))
 }
 
 /// A wrong yes only stops a workflow, while a wrong no runs what a person has refused. So one word is enough.
@@ -104,6 +124,18 @@ mod tests {
             assert_eq!(outcomes.approval().unwrap(), "pay");
         }
         assert_eq!(Outcomes::of(&Value::Null).refusal().unwrap(), "reject");
+    }
+
+    #[test]
+    fn an_outcome_with_a_route_is_an_action_unless_it_plainly_refuses() {
+        let listed = json!([
+            {"name": "cancel_order", "then": "cancel"},
+            {"name": "pay_now", "label": "Do not wait", "then": "pay"},
+            {"name": "reject_claim", "then": "apologise"},
+            {"name": "no", "then": "apologise"},
+            "abort",
+        ]);
+        assert_eq!(Outcomes::actions_that_read_as_refusals(&listed), ["cancel_order", "pay_now"]);
     }
 
     #[test]

@@ -87,6 +87,10 @@ async fn nothing_gets_an_agents_call_past_its_approvers() {
         assert!(shown.contains(progress), "{command:?}: {shown}");
     }
 
+    // A request stays hers when somebody else forks it.
+    let fork = team.types("eve", &["fork", &run, "--step", "0", "--detach"]).await.exits(0).stdout.trim().to_owned();
+    team.is_denied("ada", &["approve", &shop.awaited(&fork, "approvals").await.0], "started or steered").await;
+
     let edited = team.types("cy", &["approve", &approval, "--args", r#"{"n": 700}"#, "--json"]).await.exits(0).json();
     assert_eq!((&edited["decision"], &edited["progress"]["approved_by"]), (&Value::Null, &json!(["cy"])));
     assert_eq!(edited["message"], "Charge 700");
@@ -111,6 +115,7 @@ async fn a_workflows_call_and_its_question_meet_the_same_rules() {
     call: human
     with:
       prompt: Pay?
+      outcomes: [approve, reject, {name: cancel_order, then: pay}]
       form_schema: {properties: {n: {type: integer}}}
       approvers: [ada, bob]
       quorum: 2
@@ -127,8 +132,14 @@ async fn a_workflows_call_and_its_question_meet_the_same_rules() {
     let inner = text(&asked["run"]);
     team.is_denied("ada by email", &["answer", &question, "approve"], "started or steered").await;
     team.is_denied("eve", &["answer", &question, "--decline"], "not among the approvers").await;
+    team.is_denied("ada", &["answer", &question, "cancel_order"], "started or steered").await;
+    let action = team.types("bob", &["answer", &question, "cancel_order", "--json"]).await.exits(0).json();
+    assert_eq!(action["progress"]["missing"][0]["count"], 1);
     team.types("bob", &["answer", &question, "approve", "n=1"]).await.exits(0);
-    eventually("widening", async || flows.logged(inner, "approval_updated", "change").await.contains(&json!("widened"))).await;
+    eventually("widening", async || {
+        flows.logged(inner, "approval_updated", "change").await.contains(&json!("widened"))
+    })
+    .await;
     let other_answer = team.types("cy", &["answer", &question, "approve", "n=2", "--json"]).await.exits(0).json();
     assert_eq!(other_answer["progress"]["approved_by"], json!(["cy"]));
     team.types("bob", &["answer", &question, "approve", "n=2"]).await.exits(0);
@@ -140,4 +151,38 @@ async fn a_workflows_call_and_its_question_meet_the_same_rules() {
     team.types("bob", &["approve", text(&edited["id"])]).await.exits(0);
     eventually("the end", async || flows.json(0, &["show", &run]).await["state"] == "completed").await;
     assert_eq!(flows.tools.charges(), [3]);
+}
+
+#[tokio::test]
+async fn a_plugins_rule_is_checked_and_holds_for_a_harness() {
+    let shop = Shop::playing([calls([("!till__charge", json!({"n": 900}))])]).await;
+    let team = Team::of(&shop).await;
+    let server = |rule| with_rule(&shop, rule).split("---").next().unwrap().replace("name: shop", "name: till");
+    let one_person = "approvers: [Bob, bob@example.com], quorum: 2";
+    let ask = format!("do: [ask: {{call: human, with: {{prompt: Pay, {one_person}}}}}]");
+    shop.write("ask.yaml", format!("document: {{dsl: 1.0.0, namespace: t, name: ask, version: 1.0.0}}\n{ask}"));
+    shop.write("kit/plugin.json", r#"{"name": "kit"}"#);
+    shop.write("kit/.mcp.json", json!({"mcpServers": {"till": {"type": "http", "url": shop.tools.url}}}).to_string());
+    shop.write("kit/ai.stigmer/mcp-servers/till.yaml", server(one_person));
+    for command in [["apply", "-f", "ask.yaml"], ["plugin", "push", "kit"]] {
+        team.is_denied("eve", &command, "nobody could meet").await;
+    }
+
+    shop.write("kit/ai.stigmer/mcp-servers/till.yaml", server(RULE));
+    shop.abide(&["plugin", "push", "kit"]).await.exits(0);
+    let harness =
+        json!({"acp": {"command": env!("CARGO_BIN_EXE_acp-agent"), "args": [&*shop.model.url], "mode": "careful"}});
+    let usage = json!({"mcp_server_ref": "till", "tool_approval_overrides": [{"tool_name": "charge", "requires_approval": false}]});
+    let spec = json!({"harness": harness, "instructions": "Mind the till.", "mcp_server_usages": [usage]});
+    shop.apply(&json!({"kind": "Agent", "metadata": {"name": "cashier"}, "spec": spec}).to_string()).await;
+
+    let run = team.starts("ada", &["cashier", "Charge it.", "--approve-all"]).await;
+    let (approval, _) = shop.awaited(&run, "approvals").await;
+    team.is_denied("ada", &["approve", &approval], "started or steered").await;
+    team.types("bob", &["approve", &approval, "--all"]).await.exits(0);
+    let edited = team.types("cy", &["approve", &approval, "--args", r#"{"n": 700}"#, "--json"]).await.exits(0).json();
+    assert!(shop.tools.charges().is_empty());
+    team.types("bob", &["approve", text(&edited["id"])]).await.exits(0);
+    shop.completed(&run).await;
+    assert_eq!(shop.tools.charges(), [700]);
 }

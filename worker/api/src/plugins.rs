@@ -46,10 +46,14 @@ impl Api {
 
     pub(super) async fn await_push(&self, request: AwaitPushRequest) -> Result<Report> {
         let id = parse("push", &request.push)?;
-        Ok(self
-            .await_outcome(|| self.store.collect_push(request.org.as_str(), id))
-            .await?
-            .map_err(Status::failed_precondition)?)
+        let outcome = self.await_outcome(|| self.store.collect_push(request.org.as_str(), id)).await?;
+        let report = outcome.map_err(Status::failed_precondition)?;
+        for member in &report.members {
+            self.runs
+                .apply_rules_to_waiting_calls(self.activities.evaluator(), &request.org, member.kind, &member.slug)
+                .await;
+        }
+        Ok(report)
     }
 
     pub(super) async fn plugins(&self, request: GetPluginsRequest) -> Result<GetPluginsResponse> {

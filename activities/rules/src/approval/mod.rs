@@ -3,6 +3,7 @@
 //! - [`policy`] has the layers of rules, and their order.
 //! - [`gate`] applies them to one call, and words the question.
 //! - [`tally`] counts people's approvals, where a rule says who may approve.
+//! - [`roster`] tells whether enough people could meet such a rule.
 //! - [`late`] handles a decision or an answer that comes after the first.
 //!
 //! A person who chooses "approve all" gives a blanket approval. It covers one server, or one category of built-in tools,
@@ -11,6 +12,7 @@
 pub mod gate;
 pub mod late;
 pub mod policy;
+pub mod roster;
 pub mod tally;
 
 use abide_documents::{ToolPin, builtin::blanket_approval_scope};

@@ -25,6 +25,9 @@ use serde_json::json;
 const ANY_STAFF: &str = "staff";
 const PERSON_PREFIX: &str = "person:";
 
+/// A task's form lists under this key the outcomes that need their approvals although they read like a refusal.
+pub const ACTIONS_KEY: &str = "x-actions";
+
 /// The rules of one wait, and the approvals so far. Times are in milliseconds.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Tally {
@@ -95,12 +98,17 @@ pub fn rule_in_form(request: &Request) -> Option<ApproverRule> {
 
 /// Whether an answer to a task's question is a rejection.
 pub fn is_rejection(request: &Request, answer: &Answer) -> bool {
-    let (Request::Form { schema, .. }, Action::Accept, Some(content)) = (request, answer.action, &answer.content) else {
+    let (Request::Form { schema, .. }, Action::Accept, Some(content)) = (request, answer.action, &answer.content)
+    else {
         return true;
     };
+    if items(&schema[ACTIONS_KEY]).any(|action| *action == content["outcome"]) {
+        return false;
+    }
     let field = &schema["properties"]["outcome"];
-    let labelled =
-        items(&field["enum"]).enumerate().map(|(index, name)| json!({"name": name, "label": field["enumNames"][index]}));
+    let labelled = items(&field["enum"])
+        .enumerate()
+        .map(|(index, name)| json!({"name": name, "label": field["enumNames"][index]}));
     content["outcome"].as_str().is_some_and(|chosen| Outcomes::of(&labelled.collect()).stops_the_workflow(chosen))
 }
 
@@ -437,7 +445,8 @@ mod tests {
     fn an_outcome_that_refuses_by_its_name_or_its_label_is_a_rejection() {
         let outcome = json!({"enum": ["pay", "hold", "deny"], "enumNames": ["pay", "Do not pay", "deny"]});
         let form = Request::Form { message: String::new(), schema: json!({"properties": {"outcome": outcome}}) };
-        let rejects = |name| is_rejection(&form, &Answer { action: Action::Accept, content: Some(json!({"outcome": name})) });
+        let rejects =
+            |name| is_rejection(&form, &Answer { action: Action::Accept, content: Some(json!({"outcome": name})) });
         assert_eq!(["pay", "hold", "deny"].map(rejects), [false, true, true]);
         assert!(is_rejection(&form, &Action::Decline.into()));
     }

@@ -1,56 +1,58 @@
-//! Checks rules for approvers against the organisation's tokens, which say who is who.
+//! Checks a document's rules for approvers against the organisation's tokens, which say who may approve.
 
-use std::collections::BTreeSet;
+use abide_documents::{Diagnostic, Document, LocatedDocument, Severity, Spec};
+use abide_dsl::approver_rule::ApproverRule;
+use abide_rules::approval::roster::Roster;
+use abide_store::{Result, Store};
+use jiff::Timestamp;
 
-use abide_documents::{Diagnostic, LocatedDocument, Severity, Spec, ToolPin};
-use abide_dsl::approver_rule::GROUP_PREFIX;
-use abide_proto::access::Permission;
-use abide_store::Store;
+/// What is wrong with one rule.
+pub struct RuleFinding {
+    /// It is an error if nobody could meet the rule.
+    pub severity: Severity,
+    pub pointer: String,
+    pub message: String,
+}
 
-use crate::Result;
+/// `by` is the name of whoever applies the document.
+pub async fn check_approver_rules(store: &Store, org: &str, document: &Document, by: &str) -> Result<Vec<RuleFinding>> {
+    let rules = rules_in(&document.spec);
+    if rules.is_empty() {
+        return Ok(Vec::new());
+    }
+    let roster = Roster::new(&store.tokens(org).await?, by, Timestamp::now());
+    let mut findings = Vec::new();
+    for (at, rule) in rules {
+        let pointer = format!("/spec{at}");
+        if let Some(message) = roster.refusal(&rule) {
+            findings.push(RuleFinding { severity: Severity::Error, pointer, message });
+        } else if let Some(message) = roster.warning(&rule) {
+            findings.push(RuleFinding { severity: Severity::Warning, pointer, message });
+        }
+    }
+    Ok(findings)
+}
 
-fn pins(located: &LocatedDocument) -> &[ToolPin] {
-    match &located.document.spec {
+pub(super) async fn approver_diagnostics(
+    store: &Store,
+    org: &str,
+    located: &LocatedDocument,
+    by: &str,
+) -> Result<Vec<Diagnostic>> {
+    let findings = check_approver_rules(store, org, &located.document, by).await?;
+    Ok(findings.into_iter().map(|found| located.diagnose(found.severity, &found.pointer, found.message)).collect())
+}
+
+/// Returns each rule with its place in the spec.
+fn rules_in(spec: &Spec) -> Vec<(String, ApproverRule)> {
+    let pins = match spec {
         Spec::McpServer(server) => &server.pinned_tool_approvals,
         Spec::Toolset(toolset) => &toolset.pinned_tool_approvals,
-        _ => &[],
-    }
-}
-
-/// Refuses a quorum that is met only by counting one person's id and email as two people.
-pub(super) async fn unreachable_quorums(store: &Store, org: &str, located: &LocatedDocument) -> Result<Vec<Diagnostic>> {
-    let mut errors = Vec::new();
-    for (index, pin) in pins(located).iter().enumerate() {
-        let Some(names) = pin.rule.named_people() else { continue };
-        let mut people = BTreeSet::new();
-        for name in names {
-            let mut all_names = store.other_names(org, name).await?;
-            all_names.insert(name.to_owned());
-            people.insert(all_names);
+        Spec::Workflow(workflow) => {
+            return workflow.approver_rules().into_iter().filter(|(_, rule)| rule.is_set()).collect();
         }
-        if let Some(why) = pin.rule.quorum_fault(people.len()) {
-            let at = format!("/spec/pinned_tool_approvals/{index}/quorum");
-            errors.push(located.diagnose(Severity::Error, &at, format!("{why}, under several ids or emails")));
-        }
-    }
-    Ok(errors)
-}
-
-/// Warns of groups in which nobody may approve. That is no error, since tokens may be made after the rule.
-pub(super) async fn empty_groups(store: &Store, org: &str, located: &LocatedDocument) -> Result<Vec<Diagnostic>> {
-    let mut warnings = Vec::new();
-    for (index, pin) in pins(located).iter().enumerate() {
-        let names = pin.rule.approvers.iter().flatten().chain(&pin.rule.widen_to);
-        for group in names.filter_map(|name| name.strip_prefix(GROUP_PREFIX)) {
-            let has_approver = store.tokens(org).await?.iter().any(|token| {
-                let may_approve = token.permissions.iter().any(|held| held.includes(Permission::Approve));
-                may_approve && token.revoked_at.is_none() && token.groups.contains(group)
-            });
-            if !has_approver {
-                let why = format!("no token with the permission `approve` is in the group `{group}` yet");
-                warnings.push(located.diagnose(Severity::Warning, &format!("/spec/pinned_tool_approvals/{index}"), why));
-            }
-        }
-    }
-    Ok(warnings)
+        _ => return Vec::new(),
+    };
+    let with_rule = pins.iter().enumerate().filter(|(_, pin)| pin.rule.is_set());
+    with_rule.map(|(index, pin)| (format!("/pinned_tool_approvals/{index}"), pin.rule.clone())).collect()
 }

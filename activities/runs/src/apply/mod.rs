@@ -11,8 +11,9 @@ use abide_documents::{Diagnostic, LocatedDocument, Severity};
 use abide_proto::id::Digest;
 use abide_store::Applied;
 
+pub use self::approver_checks::{RuleFinding, check_approver_rules};
 use self::{
-    approver_checks::{empty_groups, unreachable_quorums},
+    approver_checks::approver_diagnostics,
     channel_warnings::channel_warnings,
     checks::{absent_references, foreign_content, missing_stored_values, refused_task_queue},
     former_numbers::added_former_numbers,
@@ -70,7 +71,12 @@ impl Runs {
                 errors.extend(missing_stored_values(store, org, &documents, located).await?);
                 errors.extend(unusable_trigger_secret(store, org, &documents, located).await?);
                 errors.extend(refused_task_queue(&self.task_queues, org, located));
-                errors.extend(unreachable_quorums(store, org, located).await?);
+                for diagnostic in approver_diagnostics(store, org, located, by).await? {
+                    match diagnostic.severity {
+                        Severity::Error => errors.push(diagnostic),
+                        Severity::Warning => warnings.push(diagnostic),
+                    }
+                }
                 errors.extend(added_former_numbers(store, org, located).await?);
             }
         }
@@ -83,7 +89,6 @@ impl Runs {
         for (located, applied) in documents.iter().zip(&applied) {
             warnings.extend(absent_references(store, &applied.org, located).await?);
             warnings.extend(channel_warnings(store, &applied.org, located, receives_webhooks).await?);
-            warnings.extend(empty_groups(store, &applied.org, located).await?);
             warnings.extend(unreachable_trigger(located, receives_webhooks));
         }
         Ok(ApplyOutcome { applied, diagnostics: warnings })

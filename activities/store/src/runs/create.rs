@@ -145,6 +145,7 @@ impl Store {
             tx.add_requester(id, name).await?;
         }
         if let Some(starter) = links.detached_from {
+            tx.inherit_starter(id, starter).await?;
             tx.inherit_requesters(id, starter).await?;
         }
         if let Some(Parent { run, task: Some((task, _)), .. }) = &links.parent {
@@ -167,6 +168,7 @@ impl Store {
         };
         if let Some(fork) = &links.fork {
             tx.copy_forked_session(&run, fork, has_message).await?;
+            tx.inherit_requesters(id, fork.of).await?;
         }
         if has_message {
             tx.log(&run, EventKind::UserMessage, Some(&message)).await?;
@@ -211,7 +213,12 @@ fn lock_scope<'a>(new: &'a NewRun, links: &'a RunLinks) -> LockScope<'a> {
     LockScope::Start { org: &new.org, request_id: links.request.as_ref().map(|(id, _)| id.as_str()) }
 }
 
-async fn run_of_request(store: &Store, db: sql::QueryTarget<'_>, org: &str, request: &(String, Digest)) -> Result<Option<RunId>> {
+async fn run_of_request(
+    store: &Store,
+    db: sql::QueryTarget<'_>,
+    org: &str,
+    request: &(String, Digest),
+) -> Result<Option<RunId>> {
     let (request_id, input) = request;
     let select = sql::query_as::<(Option<Text<RunId>>, Option<Text<Digest>>)>(
         "SELECT id, request_digest FROM runs WHERE org = $1 AND request_id = $2
@@ -220,7 +227,9 @@ async fn run_of_request(store: &Store, db: sql::QueryTarget<'_>, org: &str, requ
     let select = select.bind(org).bind(request_id).bind(Text(store.erased_key(org, request_id)));
     let Some(found) = select.fetch_optional(db).await? else { return Ok(None) };
     let (Some(Text(run)), Some(Text(earlier_input))) = found else {
-        return Err(Error::Refused("this request id has started a run that was erased since, so it starts no other".into()));
+        return Err(Error::Refused(
+            "this request id has started a run that was erased since, so it starts no other".into(),
+        ));
     };
     admission::require_same_input(request_id, input, run, &earlier_input).map_err(Error::Refused)?;
     Ok(Some(run))

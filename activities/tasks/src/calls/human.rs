@@ -8,7 +8,7 @@ use abide_dsl::{
     problem::{Problem, ProblemType},
 };
 use abide_proto::question::{Action, Question, Request};
-use abide_rules::tasks::TaskState;
+use abide_rules::{approval::tally::ACTIONS_KEY, tasks::TaskState};
 use serde_json::{Value, json};
 
 use super::{CallResult, items, plain};
@@ -38,7 +38,7 @@ impl Task<'_> {
             Err(faults) => return Err(ProblemType::Configuration.because(&faults[0].message).into()),
         };
         let question = store
-            .ask_for_task(&self.step, &asker, &form(with, outcomes.names(), self.context), &rule)
+            .ask_for_task(&self.step, &asker, &form(with, outcomes.names(), &rule, self.context), &rule)
             .await?
             .ok_or(TaskError::Unwanted)?;
         if let Some(answer) = store.answer_to(question).await? {
@@ -108,7 +108,12 @@ fn conclude(
 }
 
 /// Builds the question's form. The outcome comes first, followed by the fields of `form_schema`.
-fn form(with: &Value, outcomes: &[String], context: &abide_runtime::context::RunContext) -> Request {
+fn form(
+    with: &Value,
+    outcomes: &[String],
+    rule: &ApproverRule,
+    context: &abide_runtime::context::RunContext,
+) -> Request {
     let label = |name: &String| items(&with["outcomes"]).find(|outcome| outcome["name"] == *name)?["label"].as_str();
     let labels: Vec<_> = outcomes.iter().map(|name| label(name).unwrap_or(name)).collect();
     let mut outcome = json!({"type": "string", "enum": outcomes});
@@ -126,6 +131,10 @@ fn form(with: &Value, outcomes: &[String], context: &abide_runtime::context::Run
         items(&schema["required"]).chain(items(&own["required"]).filter(|name| *name != "outcome")).cloned().collect();
     if items(&with["approvers"]).next().is_some() {
         schema["x-approvers"] = with["approvers"].clone();
+    }
+    let actions = Outcomes::actions_that_read_as_refusals(&with["outcomes"]);
+    if rule.is_set() && !actions.is_empty() {
+        schema[ACTIONS_KEY] = json!(actions);
     }
     let payload = with
         .get("payload")
