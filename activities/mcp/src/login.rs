@@ -33,6 +33,8 @@ pub struct Login {
     challenge: Option<String>,
     /// The code goes only to the authorization server that the browser was sent to.
     token_endpoint: String,
+    /// The tokens are saved as this issuer's, and its metadata then says where the refresh token goes.
+    issuer: Option<String>,
     client_id: String,
     client_secret: Option<String>,
     scopes: Vec<String>,
@@ -86,6 +88,7 @@ impl Login {
             auth: keyring.auth.clone(),
             challenge: stored.challenge.clone(),
             token_endpoint: discovery.metadata.token_endpoint.clone(),
+            issuer: discovery.metadata.issuer.clone(),
             client_id: parameter("client_id").into_owned(),
             client_secret,
             scopes: scopes.clone(),
@@ -107,7 +110,7 @@ impl Login {
         let Self { key, url, auth, client_secret, scopes, .. } = self;
         let keyring = Keyring { store, key, url, auth, declared: true };
         let mut discovery = keyring.discover(self.challenge.as_deref()).await.map_err(explain)?;
-        if discovery.metadata.token_endpoint != self.token_endpoint {
+        if discovery.metadata.token_endpoint != self.token_endpoint || discovery.metadata.issuer != self.issuer {
             return Err("the server names another authorization server than when the login began".into());
         }
         let mut client = OAuthClientConfig::new(self.client_id, self.redirect_uri);

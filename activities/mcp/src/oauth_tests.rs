@@ -326,13 +326,23 @@ async fn a_server_with_an_inner_name_finds_an_authorization_server_at_an_inner_a
 }
 
 #[tokio::test]
-async fn a_code_goes_only_to_the_authorization_server_that_its_login_began_with() {
-    let fixture = Fixture::start(IssuerKind::Standard, json!({"client_id": "abide"})).await;
-    let login = Login::begin_for(&fixture.keyring, REDIRECT, "ada").await.unwrap().unwrap();
-    let callback = format!("{REDIRECT}?code=any&state={}", login.state());
-    let other = Issuer::start(&fixture.keyring.url).await;
-    *fixture.resource_metadata.lock() = Some(other.resource_metadata());
-    let refusal = login.finish(fixture.keyring.store.clone(), &callback, "ada").await.unwrap_err();
-    assert!(refusal.contains("another authorization server"), "{refusal}");
-    assert!(other.grants().is_empty());
+async fn a_login_is_finished_only_at_the_authorization_server_that_it_began_with() {
+    for change in ["server", "issuer", "token endpoint"] {
+        let fixture = Fixture::start(IssuerKind::Standard, json!({"client_id": "abide"})).await;
+        let login = Login::begin_for(&fixture.keyring, REDIRECT, "ada").await.unwrap().unwrap();
+        let callback = format!("{REDIRECT}?code=any&state={}", login.state());
+        let other = Issuer::start(&fixture.keyring.url).await;
+        if change == "token endpoint" {
+            fixture.issuer.change_metadata("token_endpoint", json!(format!("{}/token", other.url())));
+        } else {
+            *fixture.resource_metadata.lock() = Some(other.resource_metadata());
+        }
+        if change == "issuer" {
+            // The code would go to the right place, but a later refresh would go wherever the other issuer says.
+            other.change_metadata("token_endpoint", json!(format!("{}/token", fixture.issuer.url())));
+        }
+        let refusal = login.finish(fixture.keyring.store.clone(), &callback, "ada").await.unwrap_err();
+        assert!(refusal.contains("another authorization server"), "{change}: {refusal}");
+        assert!(other.grants().is_empty() && fixture.issuer.grants().is_empty(), "{change}");
+    }
 }
