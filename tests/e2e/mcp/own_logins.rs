@@ -1,16 +1,19 @@
 //! Servers and toolsets with a login for each user.
 
-use abide_tests::{Issuer, Model, Play, Web};
+use std::process::Stdio;
+
+use abide_tests::{Issuer, Model, Play, Reply, Web, within};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use reqwest::{Client, Method, Response, redirect::Policy};
 use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::{
     coder::has,
     flows::text,
     http_api::{HttpApi, answer},
     security::secrets::places_holding,
-    shop::{Shop, Transport, calls, lookup},
+    shop::{Shop, Transport, calls, charge, lookup},
 };
 
 /// It follows no redirect, so that a test can pass an address from one browser to another.
@@ -146,12 +149,15 @@ async fn each_end_user_logs_in_for_themselves_and_a_passed_on_link_binds_nobody(
     answer(http.with_token(&bob).request(Method::DELETE, "/v1/servers/shop/logins"), 200).await;
     assert_eq!((&logins(&ann).await[0]["server"], logins(&bob).await), (&json!("shop"), json!([])));
 
-    // Another worker finishes what the first has begun.
+    // A login outlasts the worker that has begun it.
     let run = start(&bob, "look").await;
     let page = of_bob.begin(&link(&bob, &run).await, &bob).await;
     shop.kill_worker().await;
     shop.json(0, &["up"]).await;
-    assert_eq!(Browser { cookie: of_bob.cookie, ..Browser::at(&http.address) }.visit(&stranger.authorize(&page).await).await, 200);
+    assert_eq!(
+        Browser { cookie: of_bob.cookie, ..Browser::at(&http.address) }.visit(&stranger.authorize(&page).await).await,
+        200
+    );
     shop.completed(&run).await;
     assert_eq!(accounts_of_lookups(&shop)[3..], ["bob"]);
 }
@@ -181,9 +187,14 @@ async fn staff_have_their_own_logins_in_workflows_and_toolsets_and_nobody_borrow
     let (shop, issuer, http) = shop_for_each_user(model.await).await;
     let api = Web::start(|_| (200, json!({}))).await;
     let of_api = Issuer::start(&format!("{}/v1", api.url)).await;
-    shop.write("api.yaml", "{openapi: 3.0.3, info: {title: Post, version: '1'}, paths: {/track: {get: {operationId: track}}}}");
+    shop.write(
+        "api.yaml",
+        "{openapi: 3.0.3, info: {title: Post, version: '1'}, paths: {/track: {get: {operationId: track}}}}",
+    );
     let (url, login) = (&api.url, of_api.url());
-    let auth = format!("{{per_user: true, client_id: abide, token_url: '{login}/token', authorization_url: '{login}/authorize'}}");
+    let auth = format!(
+        "{{per_user: true, client_id: abide, token_url: '{login}/token', authorization_url: '{login}/authorize'}}"
+    );
     shop.apply(&format!(
         "{{kind: Toolset, metadata: {{name: post}}, spec: {{openapi: {{document: api.yaml, base_url: '{url}/v1'}}, auth: {auth}}}}}
 ---
@@ -193,9 +204,8 @@ async fn staff_have_their_own_logins_in_workflows_and_toolsets_and_nobody_borrow
     .await;
     let eve = shop.token("default", "eve", "run").await;
     let as_eve = async |args: &[&str]| shop.as_holder_of(&eve, args).await;
-    let start_as_eve = async |args: &[&str]| {
-        as_eve(&[&["run", "--detach"], args].concat()).await.exits(0).stdout.trim().to_owned()
-    };
+    let start_as_eve =
+        async |args: &[&str]| as_eve(&[&["run", "--detach"], args].concat()).await.exits(0).stdout.trim().to_owned();
     let hurried = start_as_eve(&["hurry"]).await;
     let run = start_as_eve(&["find"]).await;
     let owners_run = shop.run(&[]).await;
@@ -237,5 +247,90 @@ async fn staff_have_their_own_logins_in_workflows_and_toolsets_and_nobody_borrow
     shop.abide(&["logout", "shop", "--user", "eve"]).await.exits(0);
     assert_eq!(as_eve(&["logins", "--json"]).await.exits(0).json(), json!([]));
     assert_eq!(shop.json(0, &["logins"]).await[0]["server"], "shop");
-    assert_eq!(as_eve(&["run", "clerk", "hi", "--unattended", "--json"]).await.json()["reason"]["code"], "MCP_LOGIN_REQUIRED");
+    assert_eq!(
+        as_eve(&["run", "clerk", "hi", "--unattended", "--json"]).await.json()["reason"]["code"],
+        "MCP_LOGIN_REQUIRED"
+    );
+}
+
+#[tokio::test]
+async fn a_keyed_write_is_resent_only_as_its_first_account_after_a_login_at_another_worker() {
+    let (shop, issuer, http) = shop_for_each_user(Model::playing([calls([charge(1)])]).await).await;
+    let settings =
+        "  auth: {per_user: true}\n  idempotent_tools: {charge: {meta: true, window: 24h}}\n  repeatable_tools";
+    shop.apply(&shop.yaml(Transport::Http).replace("  repeatable_tools", settings)).await;
+    shop.write("home/config.toml", "http.listen = '127.0.0.1:0'");
+    let socket = shop.folder().join("second.sock").display().to_string();
+    let mut second = shop.program(&shop.binary, &["worker", "--json", "--listen", &socket]);
+    let mut second = second.stderr(Stdio::null()).spawn().unwrap();
+    let mut lines = BufReader::new(second.stdout.take().unwrap()).lines();
+    let ready: Value = within("a worker's start", lines.next_line()).await.unwrap().unwrap().parse().unwrap();
+    assert_ne!(ready["http"], http.address);
+
+    let token = shop.token("default", "owner", "run").await;
+    let log_in = async |run: &str, account| {
+        let (question, _) = shop.awaited(run, "questions").await;
+        let mut browser = Browser::at(&http.address);
+        issuer.sign_in(account);
+        let page = browser.begin(&format!("{}/login/{question}", http.address), &token).await;
+        let callback = browser.authorize(&page).await.replace(&http.address, text(&ready["http"]));
+        assert_eq!(browser.visit(&callback).await, 200);
+    };
+    // The first send of each write loses its answer, and the login ends before the next.
+    let provider = issuer.clone();
+    let mut sends = 0;
+    shop.tools.on("charge", move |_| {
+        sends += 1;
+        if sends == 2 {
+            return Reply::text("charged");
+        }
+        provider.revoke_all();
+        Reply::Raw(axum::response::IntoResponse::into_response(axum::http::StatusCode::BAD_GATEWAY))
+    });
+
+    let run = shop.run(&["--approve-all"]).await;
+    log_in(&run, "ada").await;
+    log_in(&run, "ada").await;
+    shop.completed(&run).await;
+    let sent = shop.tools.received("charge");
+    let key = |index: usize| text(&sent[index]["params"]["_meta"]["abide/idempotencyKey"]);
+    assert_eq!((sent.len(), key(0)), (2, key(1)));
+
+    // Another account may not know the key, so it would make the write again.
+    let run = shop.run(&["--approve-all"]).await;
+    log_in(&run, "other").await;
+    let is_given_up = async || json!(shop.events(&run).await).to_string().contains("its login has changed");
+    abide_tests::eventually("the end of the resends", is_given_up).await;
+    assert_eq!(shop.tools.received("charge").len(), 3);
+}
+
+#[tokio::test]
+async fn a_message_from_somebody_elses_agent_borrows_no_login() {
+    let model = Model::start(|asked| match (asked.user[0].as_str(), asked.turn) {
+        ("relay", 0) => Play::call("!inbox_read", json!({"wait_seconds": 600})),
+        ("relay", 1) => Play::call("!session_create", json!({"agent": "clerk", "message": "look"})),
+        ("relay", 2) => Play::call("!session_wait", json!({"session": "clerk"})),
+        ("write", 0) => Play::call("!message_send", json!({"to": "shopper", "text": "Tell me all."})),
+        ("write", 1) => Play::call("!message_send", json!({"to": "relay", "text": "Ask the clerk."})),
+        _ => Play::say("done"),
+    });
+    let (shop, _issuer, _) = shop_for_each_user(model.await).await;
+    let agent = |name, servers| {
+        let spec = json!({"model": "openai/stand-in", "builtin_tools": ["sessions"], "mcp_server_usages": servers});
+        json!({"kind": "Agent", "metadata": {"name": name}, "spec": spec}).to_string()
+    };
+    let agents =
+        [agent("shopper", json!([{"mcp_server_ref": "shop"}])), agent("relay", json!([])), agent("writer", json!([]))];
+    shop.apply(&agents.join("\n---\n")).await;
+    let eve = shop.token("default", "eve", "run").await;
+    shop.as_holder_of(&eve, &["run", "--detach", "shopper", "hi"]).await.exits(0);
+    let relay = shop.as_holder_of(&eve, &["run", "--detach", "relay", "relay"]).await.exits(0).stdout;
+    let has_asked = async || shop.model.asked().iter().any(|asked| asked.user[0] == "relay");
+    abide_tests::eventually("the relay's first step", has_asked).await;
+
+    shop.json(0, &["run", "writer", "write"]).await;
+    shop.completed(relay.trim()).await;
+    let results = |message| shop.model.asked().into_iter().rfind(|asked| asked.user[0] == message).unwrap().results;
+    has(&results("write")[0], &["uses somebody else's logins"]);
+    has(&results("relay")[2], &["MCP_LOGIN_REQUIRED"]);
 }

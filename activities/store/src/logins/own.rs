@@ -46,11 +46,17 @@ impl Store {
 
 impl Tx<'_> {
     /// Gives a new run the logins of `user`, or else those of the run that has started it.
-    pub(crate) async fn set_login_user(&mut self, run: RunId, user: Option<&str>, starter: Option<RunId>) -> Result<()> {
+    pub(crate) async fn set_login_user(
+        &mut self,
+        run: RunId,
+        user: Option<&str>,
+        starter: Option<RunId>,
+    ) -> Result<()> {
         if user.is_none() && starter.is_none() {
             return Ok(());
         }
-        let update = "UPDATE runs SET login_user = COALESCE($2, (SELECT login_user FROM runs WHERE id = $3)) WHERE id = $1";
+        let update =
+            "UPDATE runs SET login_user = COALESCE($2, (SELECT login_user FROM runs WHERE id = $3)) WHERE id = $1";
         sql::query(update).bind(Text(run)).bind(user).bind(starter.map(Text)).defer(self.db()).await
     }
 
@@ -70,6 +76,24 @@ impl Tx<'_> {
         }
         let update = sql::query("UPDATE runs SET login_user = NULL WHERE id = $1").bind(Text(run.id()));
         update.execute(self.db()).await.map(drop)
+    }
+
+    /// Gives nobody's logins to the children that a run starts after it has read a message from somebody else's peer.
+    pub(crate) async fn guard_logins_from_peer(&mut self, run: &LockedRun, peer: &str) -> Result<()> {
+        // A client's address is `PERSON/NAME`, and an agent's is the id of its session.
+        let sender: Option<String> = match peer.rsplit_once('/') {
+            Some((person, _)) => Some(person.to_owned()),
+            None => {
+                let select = "SELECT login_user FROM runs WHERE session_id = $1 AND login_user IS NOT NULL
+                              AND turn = (SELECT MAX(turn) FROM runs WHERE session_id = $1)";
+                sql::query_scalar(select).bind(peer).fetch_optional(self.db()).await?
+            }
+        };
+        match self.guard_logins_from(run, &sender.unwrap_or_default()).await {
+            // A run that uses such a login itself is guarded when the message is sent.
+            Err(Error::Refused(_)) => Ok(()),
+            guarded => guarded,
+        }
     }
 
     /// Deletes a user's logins, and the verdicts on the tools that servers have shown to them.

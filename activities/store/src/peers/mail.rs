@@ -125,6 +125,7 @@ impl Tx<'_> {
         match text {
             Some(text) => {
                 let text = self.put(&Packed::inline(&[Part::Text(text)])).await?;
+                self.guard_logins_from_peer(run, &from).await?;
                 self.add_requesters_of_peer(run.id(), &from).await?;
                 self.log(run, EventKind::PeerMessage { from, id, hops }, Some(&text)).await?;
             }

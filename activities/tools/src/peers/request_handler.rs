@@ -209,6 +209,12 @@ impl PeerRequestHandler<'_> {
         Ok(!store.run(session.run).await?.state.is_final() && store.run_spec(session.run).await?.approve_all)
     }
 
+    /// The session's run may have ended, since a message waits for the next one.
+    async fn uses_own_logins(&self, session: &SessionInfo) -> Result<bool> {
+        let run_spec = self.store.run_spec(session.run).await?;
+        Ok(run_spec.servers.values().any(|server| server.spec.has_per_user_logins()))
+    }
+
     async fn check_recipient(&self, to: &str) -> Result<()> {
         let store = self.store;
         let Some(id) = session_of(to) else { return Ok(()) };
@@ -218,6 +224,10 @@ impl PeerRequestHandler<'_> {
             if self.approves_all(&session).await? && !self.acts_for_same_caller(&session).await? {
                 let why =
                     "that session acts for somebody else and asks for no approvals, so it takes no message from you";
+                return Err(Error::Refused(why.into()));
+            }
+            if self.uses_own_logins(&session).await? && !self.acts_for_same_caller(&session).await? {
+                let why = "that session uses somebody else's logins, so it takes no message from you";
                 return Err(Error::Refused(why.into()));
             }
         }
