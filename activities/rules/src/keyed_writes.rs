@@ -98,10 +98,9 @@ pub fn after_error(details: ErrorDetails, text: &str, history: SendHistory) -> A
         None => !details.is_replayed && has_any(&NO_ANSWER_PHRASES),
     };
     let max_errors = if is_inconclusive { MAX_ERRORS_UNTIL_FAILURE } else { MAX_ERRORS_UNTIL_REFUSAL };
-    let may_precede_lookup = match status {
-        Some(status) => status < 400 || matches!(status, 401 | 403 | 407),
-        None => has_any(&EARLY_CHECK_PHRASES),
-    };
+    // Some APIs answer a bad credential with 400, so the words count whatever the status is.
+    let may_precede_lookup =
+        status.is_some_and(|status| status < 400 || matches!(status, 401 | 403 | 407)) || has_any(&EARLY_CHECK_PHRASES);
     match status {
         // Stripe stores a 500 like any other answer, and says that such a request may have had effects.
         _ if details.is_replayed && is_inconclusive => AfterError::GiveUp,
@@ -205,7 +204,14 @@ mod tests {
         for status in [None, Some(400), Some(402), Some(404), Some(422)] {
             assert_eq!(decisions(declared(status), "The card was declined."), [Accept; 3], "{status:?}");
         }
-        for (status, text) in [(Some(401), ""), (Some(403), ""), (None, "Invalid API key"), (None, "Quota exceeded")] {
+        for (status, text) in [
+            (Some(401), ""),
+            (Some(403), ""),
+            (Some(400), "API key is invalid"),
+            (None, r#"{"statusCode": 400, "message": "API key is invalid"}"#),
+            (None, "Invalid API key"),
+            (None, "Quota exceeded"),
+        ] {
             assert_eq!(decisions(declared(status), text), [Accept, ResendAndCount, GiveUp], "{status:?} {text}");
         }
         assert_eq!(decisions(declared(Some(409)), ""), [Accept, Resend, Resend]);
