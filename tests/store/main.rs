@@ -4,6 +4,7 @@ mod blobs;
 mod cluster;
 mod customers;
 mod dispatch;
+mod erasure;
 #[path = "../simulation/evaluator.rs"]
 mod evaluator;
 mod inbox;

@@ -35,18 +35,20 @@ pub async fn page(mut user: User, Query(customer): Query<CustomerForm>) -> Resul
     }
     let body = html! {
         (components::heading("Forget a customer", "This ends their runs, and erases their sessions, files, records and logins.", html! {}))
-        form.card method="get" action="/forget" data-plain {
-            label.field { span { "Metadata key, or end_user" } input name="key" value=(customer.key) placeholder="customer" required; }
-            label.field { span { "Value" } input name="value" value=(customer.value) required; }
-            div.actions { button { "Show what would go" } }
-        }
-        @if let Some(found) = found {
-            form.card method="post" action="/forget" {
-                p #found { "Of " b { (line(&customer.key)) "=" (line(&customer.value)) } " there are " (found.summary()) "." }
-                input type="hidden" name="key" value=(customer.key);
-                input type="hidden" name="value" value=(customer.value);
-                label.field { span { "This cannot be undone. Type the value again" } input name="confirmation" autocomplete="off" required; }
-                div.actions { button.danger { "Erase" } }
+        div.stack {
+            form.card method="get" action="/forget" data-plain {
+                label.field { span { "Metadata key, or end_user" } input name="key" value=(customer.key) placeholder="customer" required; }
+                label.field { span { "Value" } input name="value" value=(customer.value) required; }
+                div.actions { button { "Show what would go" } }
+            }
+            @if let Some(found) = found {
+                form.card method="post" action="/forget" {
+                    p #found { "Forgetting " b { (line(&customer.key)) "=" (line(&customer.value)) } " would erase " (found.summary()) "." }
+                    input type="hidden" name="key" value=(customer.key);
+                    input type="hidden" name="value" value=(customer.value);
+                    label.field { span { "This cannot be undone. Type the value again" } input name="confirmation" autocomplete="off" required; }
+                    div.actions { button.danger { "Erase" } }
+                }
             }
         }
     };

@@ -11,7 +11,7 @@ use super::Temporal;
 
 const READ_SETTINGS_EVERY: Duration = Duration::from_secs(2);
 const REMOVE_FOLDERS_EVERY: Duration = Duration::from_secs(60);
-/// A sweep reads the whole store, so it is made only this often in the time for which sessions are kept.
+/// A sweep reads all of an organisation's runs, so it is made only this often in the time for which they are kept.
 const SWEEPS_PER_RETENTION: u32 = 30;
 const MAX_SWEEP_INTERVAL: Duration = Duration::from_secs(6 * 3600);
 const CONTENT_GRACE: Duration = Duration::from_secs(3600);
@@ -29,9 +29,14 @@ pub async fn apply(store: Store, temporal: Temporal) -> Result<()> {
 async fn sweep_where_due(store: &Store, temporal: &Temporal) -> Result<()> {
     for (org, settings) in store.organizations().await? {
         let Some(keep) = settings.parsed_retention() else { continue };
-        if store.claim_retention_sweep(&org, (keep / SWEEPS_PER_RETENTION).min(MAX_SWEEP_INTERVAL)).await? {
-            let options = SweepOptions { org: Some(org), keep: Some(keep), grace: CONTENT_GRACE, dry_run: false };
-            let may_be_open = async |workflow| temporal.is_open(workflow).await.unwrap_or(true);
+        if !store.claim_retention_sweep(Some(&org), (keep / SWEEPS_PER_RETENTION).min(MAX_SWEEP_INTERVAL)).await? {
+            continue;
+        }
+        let may_be_open = async |workflow| temporal.is_open(workflow).await.unwrap_or(true);
+        store.remove_old_sessions(Some(&org), keep, false, &may_be_open).await?;
+        // This reads the whole store, so no organisation's setting may make it more frequent.
+        if store.claim_retention_sweep(None, CONTENT_GRACE).await? {
+            let options = SweepOptions { org: None, keep: None, grace: CONTENT_GRACE, dry_run: false };
             store.sweep(options, may_be_open).await?;
         }
     }

@@ -5,6 +5,7 @@
 
 mod customer;
 mod folders;
+mod logs;
 
 use std::collections::BTreeMap;
 
@@ -39,7 +40,11 @@ impl Runs {
         if metadata.is_empty() {
             return Err(Error::invalid("say whom to forget, as in `--metadata customer=7` or `--end-user ann`"));
         }
+        let given_pairs = metadata.len();
         let metadata: Values = metadata.into_iter().map(|(key, value)| (metadata_key(&key).into(), value)).collect();
+        if metadata.len() < given_pairs {
+            return Err(Error::invalid("two of these keys are the same one; forget one customer at a time"));
+        }
         let mut customer = Customer::find(&self.store, org, &metadata).await?;
         let mut report = customer.report(&self.store, org, &metadata).await?;
         if !is_confirmed {
@@ -47,13 +52,15 @@ impl Runs {
         }
         for round in 0.. {
             if round == MAX_ROUNDS {
-                return Err(Error::refused("new runs of this customer keep starting; stop what starts them, and ask again"));
+                return Err(Error::refused(
+                    "new runs of this customer keep starting; stop what starts them, and ask again",
+                ));
             }
-            self.store.delete_tokens(customer.tokens.iter().map(String::as_str)).await?;
+            self.erase_records_and_people(org, &customer).await?;
             if customer.has_live_runs() {
                 self.end_runs(&customer, by).await?;
             } else {
-                self.erase(org, &metadata, &customer).await?;
+                self.erase_sessions(org, &metadata, &customer).await?;
             }
             customer = Customer::find(&self.store, org, &metadata).await?;
             if customer.sessions.is_empty() {
@@ -64,11 +71,13 @@ impl Runs {
         remove_sandboxes.await.map_err(|why| unfinished(format!("a sandbox cannot be removed ({why})")))?;
         self.await_removal_of_orphaned_folders().await?;
         self.store.erase_unused_content().await.map_err(|error| unfinished(error.to_string()))?;
+        let logs = self.workspace_root.home.join("logs");
+        logs::empty_all_in(&logs)
+            .map_err(|error| unfinished(format!("{} cannot be emptied ({error})", logs.display())))?;
         report.erased = true;
         Ok(report)
     }
 
-    /// A write in flight gets its answer first.
     async fn end_runs(&self, customer: &Customer, by: &str) -> Result<()> {
         for run in customer.sessions.iter().flat_map(|session| &session.live_runs) {
             match self.store.terminate(*run, by).await {
@@ -80,7 +89,8 @@ impl Runs {
         Ok(())
     }
 
-    async fn erase(&self, org: &str, metadata: &Values, customer: &Customer) -> Result<()> {
+    /// The tokens go last, since an end user who has no session is found only through those.
+    async fn erase_records_and_people(&self, org: &str, customer: &Customer) -> Result<()> {
         let store = &self.store;
         store.erase_records(&customer.records).await?;
         for person in &customer.people {
@@ -89,6 +99,11 @@ impl Runs {
                 None => store.erase_sender_addresses(org, person.id()).await?,
             }
         }
+        Ok(store.delete_tokens(customer.tokens.iter().map(String::as_str)).await?)
+    }
+
+    async fn erase_sessions(&self, org: &str, metadata: &Values, customer: &Customer) -> Result<()> {
+        let store = &self.store;
         let runs = customer.sessions.iter().flat_map(|session| session.runs.iter().copied()).collect();
         store.erase_listed_deliveries(org, &runs, metadata).await?;
         store.erase_audited_file_names(org, &runs).await?;

@@ -65,7 +65,8 @@ impl Store {
             update.bind(Text(session)).bind(&lineage).defer(tx.db()).await?;
         }
         tx.lock_lineage(&lineage).await?;
-        let live = sql::query("SELECT 1 FROM runs WHERE ended_at IS NULL AND session_id IN (").push(SESSIONS_OF_LINEAGE);
+        let live =
+            sql::query("SELECT 1 FROM runs WHERE ended_at IS NULL AND session_id IN (").push(SESSIONS_OF_LINEAGE);
         if live.push(") LIMIT 1").bind(&lineage).fetch_optional(tx.db()).await?.is_some() {
             return Ok(false);
         }
@@ -114,14 +115,16 @@ impl Store {
 
     /// Whether a session or a run has this id.
     pub async fn has_session_or_run(&self, id: Uuid) -> Result<bool> {
-        let select = sql::query("SELECT 1 FROM sessions WHERE id = $1 UNION ALL SELECT 1 FROM runs WHERE id = $1 LIMIT 1");
+        let select =
+            sql::query("SELECT 1 FROM sessions WHERE id = $1 UNION ALL SELECT 1 FROM runs WHERE id = $1 LIMIT 1");
         Ok(select.bind(Text(id)).fetch_optional(&self.db.read).await?.is_some())
     }
 }
 
 impl Tx<'_> {
     async fn keep_request_ids(&mut self, org: &str, lineage: &str) -> Result<()> {
-        let select = sql::query_scalar::<String>("SELECT request_id FROM runs WHERE request_id IS NOT NULL AND id IN (");
+        let select =
+            sql::query_scalar::<String>("SELECT request_id FROM runs WHERE request_id IS NOT NULL AND id IN (");
         for request_id in select.push(RUNS_OF_LINEAGE).push(")").bind(lineage).fetch_all(self.db()).await? {
             let insert = sql::query("INSERT INTO erased_requests VALUES ($1) ON CONFLICT DO NOTHING");
             insert.bind(Text(self.store.erased_key(org, &request_id))).defer(self.db()).await?;
@@ -129,10 +132,16 @@ impl Tx<'_> {
         Ok(())
     }
 
-    /// WhatsApp's id of a message contains the sender's number.
     async fn keep_arrivals(&mut self, lineage: &str) -> Result<()> {
-        let select = sql::query_as::<(String, String)>("SELECT channel_id, id FROM arrivals WHERE started IN (");
-        for (channel, id) in select.push(RUNS_OF_LINEAGE).push(")").bind(lineage).fetch_all(self.db()).await? {
+        // The id of an arrival without a sender is a digest already.
+        let select = sql::query_as("SELECT channel_id, id FROM arrivals WHERE sender <> '' AND started IN (");
+        let arrivals = select.push(RUNS_OF_LINEAGE).push(")").bind(lineage).fetch_all(self.db()).await?;
+        self.replace_arrivals_with_digests(arrivals).await
+    }
+
+    /// Each arrival is a channel's id and a message's. WhatsApp's id of a message contains the sender's number.
+    pub(super) async fn replace_arrivals_with_digests(&mut self, arrivals: Vec<(String, String)>) -> Result<()> {
+        for (channel, id) in arrivals {
             let update = sql::query("UPDATE arrivals SET id = $3, sender = '' WHERE channel_id = $1 AND id = $2");
             update.bind(&channel).bind(&id).bind(Text(self.store.erased_key(&channel, &id))).defer(self.db()).await?;
         }
