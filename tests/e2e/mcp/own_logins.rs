@@ -267,7 +267,8 @@ async fn a_keyed_write_is_resent_only_as_its_first_account_after_a_login_at_anot
     let ready: Value = within("a worker's start", lines.next_line()).await.unwrap().unwrap().parse().unwrap();
     assert_ne!(ready["http"], http.address);
 
-    let token = shop.token("default", "owner", "run").await;
+    // In a form, a plus stands for a space.
+    let token = http.token.replace('+', "%2B");
     let log_in = async |run: &str, account| {
         let (question, _) = shop.awaited(run, "questions").await;
         let mut browser = Browser::at(&http.address);
