@@ -77,7 +77,7 @@ impl Services {
             return Ok(sandbox.workspace(run_info, context.incarnation, context.variables.command_secrets()).await?);
         }
         let deps = WorkspaceDeps {
-            blob_store: Arc::new(store.clone()),
+            blob_store: Arc::new(store.holding_for(abide_store::ContentHolder::Session(session))),
             workspace_store: Arc::new(FencedWorkspaceStore { store: store.clone(), session, epoch }),
             executor: self.executor.clone(),
             workspace_root: self.settings.workspace_root.clone(),

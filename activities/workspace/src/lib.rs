@@ -84,7 +84,7 @@ pub use run_info::WorkspaceRunInfo;
 pub use search::Grep;
 pub use text_file::{TextFile, invalid_text_note};
 pub use undo::Rejection;
-pub use workspace_root::WorkspaceRoot;
+pub use workspace_root::{WorkspaceRoot, remove_unless_in_use};
 
 use crate::{
     authorship::Authors, blobs::Blobs, commands::Commands, git::Git, inventory::Inventory, layout::Layout,

@@ -34,7 +34,7 @@ pub(super) async fn read_operations(
     });
     match reading.await.map_err(|panic| Error::Internal(panic.to_string()))? {
         (located, Ok(api)) => {
-            store.put_blobs(vec![api.json]).await?;
+            store.holding_for(abide_store::ContentHolder::Documents).put_blobs(vec![api.json]).await?;
             Ok((located, api.warning))
         }
         (located, Err(error)) => Ok((located, Some(*error))),

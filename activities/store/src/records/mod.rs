@@ -94,7 +94,7 @@ impl Store {
 
 impl Tx<'_> {
     /// Returns the datastore's version, unless it is gone, and the time.
-    async fn lock_datastore(&mut self, id: &str) -> Result<(Option<u32>, Timestamp)> {
+    pub(crate) async fn lock_datastore(&mut self, id: &str) -> Result<(Option<u32>, Timestamp)> {
         let lock = sql::query_scalar("UPDATE resources SET version = version WHERE id = $1 RETURNING version");
         let version: Option<i64> = lock.bind(id).fetch_optional(self.db()).await?;
         let now = sql::query_scalar("SELECT now FROM clock").fetch_one(self.db()).await?;

@@ -137,7 +137,7 @@ impl Tx<'_> {
         Ok(found.ok_or_else(|| format!("`{}` has no record with this id that this caller may {verb}", collection.name)))
     }
 
-    pub(super) async fn erase_record(&mut self, collection_id: i64, seq: i64) -> Result<()> {
+    pub(crate) async fn erase_record(&mut self, collection_id: i64, seq: i64) -> Result<()> {
         for delete in [
             "DELETE FROM record_keys WHERE collection_id = $1 AND seq = $2",
             "DELETE FROM records WHERE collection_id = $1 AND seq = $2",

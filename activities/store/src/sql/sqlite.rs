@@ -131,6 +131,23 @@ impl Database {
         Ok(Transaction(writer))
     }
 
+    /// Writes the database anew and empties its log. `secure_delete` would not reach what was deleted before it was set.
+    pub(super) async fn scrub(&self) -> Result<()> {
+        let writer = self.writer.clone().lock_owned().await;
+        off_thread(move || {
+            writer.busy_timeout(BUSY_LIMIT)?;
+            let rewritten = writer.execute_batch("VACUUM");
+            let is_blocked =
+                rewritten.and_then(|()| writer.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0)));
+            writer.busy_timeout(Duration::ZERO)?;
+            if is_blocked? {
+                return Err(rusqlite::Error::SqliteFailure(rusqlite::ffi::Error::new(rusqlite::ffi::SQLITE_BUSY), None));
+            }
+            Ok(())
+        })
+        .await
+    }
+
     pub(super) async fn write(&self, statement: Statement) -> Result<QueryResult> {
         let mut tx = self.begin().await?;
         let result = tx.run(&statement)?;
