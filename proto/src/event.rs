@@ -350,7 +350,5 @@ pub enum Delta {
         offset: u32,
     },
     /// The stream broke, so the text of this step so far has to be discarded.
-    Reset {
-        step: u32,
-    },
+    Reset { step: u32 },
 }

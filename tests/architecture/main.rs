@@ -123,7 +123,10 @@ fn the_use_cases_do_not_know_grpc() {
 
 #[test]
 fn the_api_knows_no_front_end() {
-    Workspace::read().assert_never_reaches("abide-service", &["abide-chat", "abide-cli", "abide-console", "abide-http", "abide-mcp-server"]);
+    Workspace::read().assert_never_reaches(
+        "abide-service",
+        &["abide-chat", "abide-cli", "abide-console", "abide-http", "abide-mcp-server"],
+    );
 }
 
 #[test]

@@ -5,11 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use abide_proto::{
-    failure::Code,
-    run::RunState,
-    run_limits::Period,
-};
+use abide_proto::{failure::Code, run::RunState, run_limits::Period};
 use abide_rules::{
     spending::{Grouping, period_number},
     tags::Tag,
@@ -51,10 +47,21 @@ async fn main() {
         ("metadata", of_customer),
         ("agent", |_| RunFilter { agent: Some("agent-3".into()), ..Default::default() }),
         ("reason", |_| RunFilter { reason: Some(Code::LoopDetected), ..Default::default() }),
-        ("since and until", |_| RunFilter { since: Some(days_ago(20)), until: Some(days_ago(10)), ..Default::default() }),
-        ("metadata, a later page", |id| RunFilter { after: Some((days_ago(15), uuid::Uuid::nil().into())), ..of_customer(id) }),
+        ("since and until", |_| RunFilter {
+            since: Some(days_ago(20)),
+            until: Some(days_ago(10)),
+            ..Default::default()
+        }),
+        ("metadata, a later page", |id| RunFilter {
+            after: Some((days_ago(15), uuid::Uuid::nil().into())),
+            ..of_customer(id)
+        }),
         ("metadata and agent", |id| RunFilter { agent: Some("agent-3".into()), ..of_customer(id) }),
-        ("agent and state", |_| RunFilter { agent: Some("agent-3".into()), state: Some(RunState::Failed), ..Default::default() }),
+        ("agent and state", |_| RunFilter {
+            agent: Some("agent-3".into()),
+            state: Some(RunState::Failed),
+            ..Default::default()
+        }),
     ];
     let mut random = fastrand::Rng::with_seed(1);
     let mut highest_ratio = 0.0_f64;
@@ -128,9 +135,15 @@ async fn fill(home: &TestHome, size: i64) {
     let database = &mut home.database().await;
     let customers = size / RUNS_OF_A_CUSTOMER;
     let (settings, id) = if home.is_on_postgres() {
-        ("SET session_replication_role = replica; SET work_mem = '256MB'", "lpad(to_hex(n * 2654435761 % 4294967296), 8, '0')")
+        (
+            "SET session_replication_role = replica; SET work_mem = '256MB'",
+            "lpad(to_hex(n * 2654435761 % 4294967296), 8, '0')",
+        )
     } else {
-        ("PRAGMA foreign_keys = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -1000000", "printf('%08x', n * 2654435761 % 4294967296)")
+        (
+            "PRAGMA foreign_keys = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -1000000",
+            "printf('%08x', n * 2654435761 % 4294967296)",
+        )
     };
     execute(database, settings.into()).await;
 
@@ -138,13 +151,25 @@ async fn fill(home: &TestHome, size: i64) {
     tags.extend((0..AGENTS).map(|agent| (1 + agent, Tag::agent(&format!("agent-{agent}")))));
     tags.extend((0..customers).map(|id| (FIRST_CUSTOMER_TAG + id, Tag::metadata("customer", &id.to_string()))));
     let row = |(id, tag): &(i64, Tag)| {
-        format!("({id}, '{}', {}, '{ORG}', '{}', '{}', '{}', '')", tag.digest(ORG), tag.dimension(ORG), tag.kind, tag.key, tag.value)
+        format!(
+            "({id}, '{}', {}, '{ORG}', '{}', '{}', '{}', '')",
+            tag.digest(ORG),
+            tag.dimension(ORG),
+            tag.kind,
+            tag.key,
+            tag.value
+        )
     };
     let own_ids = if home.is_on_postgres() { "OVERRIDING SYSTEM VALUE" } else { "" };
-    execute(database, format!("INSERT INTO tags {own_ids} VALUES {}", tags.iter().map(row).collect::<Vec<_>>().join(","))).await;
+    execute(
+        database,
+        format!("INSERT INTO tags {own_ids} VALUES {}", tags.iter().map(row).collect::<Vec<_>>().join(",")),
+    )
+    .await;
 
     let periods = (0..DAYS).flat_map(|day| {
-        [Period::Day, Period::Month].map(|period| format!("({day}, {})", period_number(period, first_day() + day.days())))
+        [Period::Day, Period::Month]
+            .map(|period| format!("({day}, {})", period_number(period, first_day() + day.days())))
     });
     let periods = periods.collect::<Vec<_>>().join(",");
     let start = days_ago(DAYS - 1).as_millisecond();

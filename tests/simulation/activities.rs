@@ -49,8 +49,11 @@ fn tool(kind: Kind, access: &Access) -> PlannedTool {
     PlannedTool {
         verdict,
         observer,
-        idempotency: (kind == Kind::KeyedWrite)
-            .then_some(Idempotency { place: KeyPlace::Meta, window_ms: KEY_WINDOW_MS, replays_errors: false }),
+        idempotency: (kind == Kind::KeyedWrite).then_some(Idempotency {
+            place: KeyPlace::Meta,
+            window_ms: KEY_WINDOW_MS,
+            replays_errors: false,
+        }),
         ..PlannedTool::new("s", &Default::default(), definition(kind), &Default::default())
     }
 }

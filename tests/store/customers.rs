@@ -72,7 +72,8 @@ fn sorted(ids: impl IntoIterator<Item = RunId>) -> Vec<RunId> {
 /// Returns a line for each row: its name, its runs, its known cost, and its tokens without a price.
 async fn report(store: &Store, by: &str) -> Vec<String> {
     let days = today().yesterday().unwrap()..=today();
-    let query = SpendingQuery { days, grouping: Grouping::parse(&[by.into()]).unwrap(), agent: None, tag: Tag::organization() };
+    let query =
+        SpendingQuery { days, grouping: Grouping::parse(&[by.into()]).unwrap(), agent: None, tag: Tag::organization() };
     let mut lines = Vec::new();
     for (key, totals) in store.spending(ORG, &query).await.unwrap().rows {
         let value = match key.value {
@@ -99,7 +100,8 @@ async fn children_forks_and_detached_runs_are_found_under_their_customer() {
     let child = start(&store, "critic", child_of(root)).await;
     let detached = start(&store, "mailer", RunLinks { detached_from: Some(child), ..Default::default() }).await;
     sqlx::query("UPDATE runs SET position = 1").execute(&mut home.database().await).await.unwrap();
-    let fork = start(&store, "clerk", RunLinks { fork: Some(Fork { of: root, step: None }), ..Default::default() }).await;
+    let fork =
+        start(&store, "clerk", RunLinks { fork: Some(Fork { of: root, step: None }), ..Default::default() }).await;
     end(&store, other, RunEnding::Failed(Code::LoopDetected)).await;
 
     let seven = || RunFilter { metadata: pairs(&[("customer", "7")]), ..Default::default() };
@@ -115,7 +117,8 @@ async fn children_forks_and_detached_runs_are_found_under_their_customer() {
     assert_eq!(listed(&store, RunFilter { until: Some(began), ..seven() }).await, []);
     assert_eq!(listed(&store, RunFilter { since: Some(began), ..seven() }).await.len(), 3);
     for metadata in [seven().metadata, Values::new()] {
-        let filter = |after, limit| RunFilter { metadata: metadata.clone(), children: true, after, limit, ..Default::default() };
+        let filter =
+            |after, limit| RunFilter { metadata: metadata.clone(), children: true, after, limit, ..Default::default() };
         let mut paged = Vec::new();
         let mut after = None;
         while let Some(run) = store.runs(ORG, filter(after, 1)).await.unwrap().pop() {
@@ -195,12 +198,18 @@ async fn each_budget_stops_only_the_runs_that_it_covers() {
         ("{period: day, max_cost_usd: 1.01}", [true; 4]),
     ] {
         set_budgets(&store, budget).await;
-        assert_eq!(join_all([seven, child, eight, other].map(|run| may_call_model(&store, run))).await, expected, "{budget}");
+        assert_eq!(
+            join_all([seven, child, eight, other].map(|run| may_call_model(&store, run))).await,
+            expected,
+            "{budget}"
+        );
     }
 
-    set_budgets(&store, "{period: day, max_total_tokens: 100}, {for_each: customer, period: month, max_cost_usd: 2}").await;
+    set_budgets(&store, "{period: day, max_total_tokens: 100}, {for_each: customer, period: month, max_cost_usd: 2}")
+        .await;
     let statuses = store.budget_statuses(ORG).await.unwrap();
-    let shown: Vec<_> = statuses.iter().map(|status| (status.tag.value.as_str(), status.percent_used(), status.live_runs)).collect();
+    let shown: Vec<_> =
+        statuses.iter().map(|status| (status.tag.value.as_str(), status.percent_used(), status.live_runs)).collect();
     assert_eq!(shown, [("", 100, 3), ("7", 50, 1), ("8", 0, 1)]);
     let a_day_passes = "UPDATE usage_totals SET period = period - 1 WHERE period > 19700101";
     sqlx::query(a_day_passes).execute(&mut home.database().await).await.unwrap();
@@ -279,7 +288,10 @@ async fn starts_side_by_side_keep_to_the_cap_and_their_usage_adds_up() {
     let successor = start(&store, "clerk", of_customer("7")).await;
     let recover = || {
         let run = plain_run(ORG);
-        store.recover(failed, Recovery { run_spec: run.run_spec, variables: run.variables, notify: run.notify, by: run.by })
+        store.recover(
+            failed,
+            Recovery { run_spec: run.run_spec, variables: run.variables, notify: run.notify, by: run.by },
+        )
     };
     assert!(matches!(recover().await, Err(Error::TooManyRuns(_))));
     end(&store, successor, RunEnding::Cancelled).await;

@@ -365,7 +365,14 @@ async fn arguments_that_were_changed_in_the_database_are_not_sent() {
 #[tokio::test]
 async fn a_blanket_approval_does_not_reach_another_server() {
     let mut fixture = Fixture::new(false).await;
-    let approval = fixture.store.inbox("o", &abide_store::InboxQuery { limit: 1, ..Default::default() }).await.unwrap().waiting.approvals.remove(0);
+    let approval = fixture
+        .store
+        .inbox("o", &abide_store::InboxQuery { limit: 1, ..Default::default() })
+        .await
+        .unwrap()
+        .waiting
+        .approvals
+        .remove(0);
     let approve_all = ApprovalDecision { grants_blanket_approval: true, ..approved() };
     fixture.store.decide(&approval, approve_all).await.unwrap();
     let same_server = assess(&fixture.store, &fixture.context().await, &json!({})).await.unwrap();
@@ -379,7 +386,14 @@ async fn a_blanket_approval_does_not_reach_another_server() {
 #[tokio::test]
 async fn an_approval_is_good_for_one_destination() {
     let mut fixture = Fixture::new(false).await;
-    let approval = fixture.store.inbox("o", &abide_store::InboxQuery { limit: 1, ..Default::default() }).await.unwrap().waiting.approvals.remove(0);
+    let approval = fixture
+        .store
+        .inbox("o", &abide_store::InboxQuery { limit: 1, ..Default::default() })
+        .await
+        .unwrap()
+        .waiting
+        .approvals
+        .remove(0);
     assert_eq!(fixture.dispatch().await.unwrap(), DispatchOutcome::Progress(CallProgress::Gated(approval.id.into())));
     fixture.store.decide(&approval, approved()).await.unwrap();
 

@@ -94,7 +94,10 @@ async fn pages_go_both_ways_and_every_filter_narrows_them() {
     // A decision on the first page moves nothing past the cursor.
     let first = store.inbox("o", &InboxQuery { limit: 3, ..InboxQuery::default() }).await.unwrap();
     store.decide(&first.waiting.approvals[0], approved()).await.unwrap();
-    assert_eq!(listed(&store, InboxQuery { after: first.next, ..InboxQuery::default() }).await, ids_in_order(&all)[3..]);
+    assert_eq!(
+        listed(&store, InboxQuery { after: first.next, ..InboxQuery::default() }).await,
+        ids_in_order(&all)[3..]
+    );
     assert_eq!(store.inbox_size("o", None).await.unwrap(), 7);
 }
 
@@ -108,7 +111,8 @@ async fn mine_is_what_my_approval_would_still_count_for() {
     let plain = ask(&store, "clerk", "mail", "7", Vec::new()).await;
     let bob = Actor::staff("bob");
     let in_finance = Actor::Staff(Staff { name: "cy".into(), groups: ["finance".into()].into(), ..Staff::default() });
-    let of = async |actor: &Actor| listed(&store, InboxQuery { decider: Some(actor.clone()), ..Default::default() }).await;
+    let of =
+        async |actor: &Actor| listed(&store, InboxQuery { decider: Some(actor.clone()), ..Default::default() }).await;
 
     assert_eq!(of(&bob).await, ids_in_order([&ruled, &plain]));
     store.decide(&ruled, ApprovalDecision { by: &bob, ..approved() }).await.unwrap();
@@ -179,7 +183,10 @@ async fn a_page_costs_the_same_however_many_items_wait() {
     }
     let patient = InboxQuery { limit: 25, search_time: Duration::from_secs(600), ..queries[3].clone() };
     assert_eq!(store.inbox("o", &patient).await.unwrap().next, None);
-    assert_eq!(store.inbox("o", &InboxQuery { limit: 1, ..of_customer("7") }).await.unwrap().waiting.approvals, [refund]);
+    assert_eq!(
+        store.inbox("o", &InboxQuery { limit: 1, ..of_customer("7") }).await.unwrap().waiting.approvals,
+        [refund]
+    );
 }
 
 #[tokio::test]

@@ -210,7 +210,8 @@ async fn a_task_settles_its_claim_only_by_saving_its_reply() {
         let call = ModelCall::Task { run, task: step.task, revision: 0 };
         assert_eq!(store.claim_model_call(call, holder, &of_model(PROMPT)).await.unwrap(), Granted);
         let without_reply = TaskChange { checkpoint: "{}".into(), ..TaskChange::default() };
-        let with_reply = TaskChange { usage: vec![of_model(PROMPT)], claim_holder: Some(holder), ..without_reply.clone() };
+        let with_reply =
+            TaskChange { usage: vec![of_model(PROMPT)], claim_holder: Some(holder), ..without_reply.clone() };
         let first = if saves_reply { with_reply.clone() } else { without_reply };
         assert!(store.save_task(&step, 0, first).await.unwrap() == SaveOutcome::Done);
         assert!(store.save_task(&step, 0, with_reply).await.unwrap() == SaveOutcome::Stale);

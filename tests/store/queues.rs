@@ -127,7 +127,13 @@ async fn new_notifications_wait_neither_for_retries_nor_for_one_that_cannot_be_r
 async fn connects_that_stay_open_hide_no_other_from_the_reconciler() {
     let home = TestHome::new().await;
     let store = home.store().await;
-    let request = ConnectRequest { org: "o".into(), server: frozen(), variables: Default::default(), model: None, login_user: None };
+    let request = ConnectRequest {
+        org: "o".into(),
+        server: frozen(),
+        variables: Default::default(),
+        model: None,
+        login_user: None,
+    };
     let mut unseen = HashSet::new();
     for _ in 0..11 {
         unseen.insert(store.create_connect(&request).await.unwrap());

@@ -231,14 +231,14 @@ impl Posting {
         let mut action = block["elements"].as_array()?.iter().find(|button| button["text"]["text"] == label)?.clone();
         action["block_id"] = "b1".into();
         action["action_ts"] = format!("{}.000001", jiff::Timestamp::now().as_second()).into();
-        let container =
-            json!({"type": "message", "message_ts": message["ts"], "channel_id": message["channel"], "is_ephemeral": false});
+        let container = json!({"type": "message", "message_ts": message["ts"], "channel_id": message["channel"], "is_ephemeral": false});
         let payload = json!({
             "type": "block_actions", "api_app_id": "A1", "team": {"id": "T1", "domain": "clinic"}, "trigger_id": "1.2.3",
             "user": {"id": user, "username": "somebody", "team_id": "T1"}, "container": container,
             "channel": {"id": message["channel"], "name": "approvals"}, "message": message, "actions": [action],
         });
-        let form = url::form_urlencoded::Serializer::new(String::new()).append_pair("payload", &payload.to_string()).finish();
+        let form =
+            url::form_urlencoded::Serializer::new(String::new()).append_pair("payload", &payload.to_string()).finish();
         let mut posting = Self::signed_by_slack(form, 0);
         posting.headers.push(("content-type", "application/x-www-form-urlencoded".into()));
         Some(posting)

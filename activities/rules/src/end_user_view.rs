@@ -263,7 +263,10 @@ mod tests {
         let of_shop = json!([{"tool_name": "refund", "server": "Shop", "arguments": ["order"]}]);
         assert_eq!(arguments("shop", of_shop.clone()), Some(json!({"order": 7})));
         assert_eq!(arguments("bank", of_shop), None);
-        assert_eq!(arguments("bank", json!([{"tool_name": "*", "arguments": ["*"]}])), Some(json!({"order": 7, "note": "x"})));
+        assert_eq!(
+            arguments("bank", json!([{"tool_name": "*", "arguments": ["*"]}])),
+            Some(json!({"order": 7, "note": "x"}))
+        );
     }
 
     #[test]

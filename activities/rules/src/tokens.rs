@@ -22,7 +22,9 @@ pub fn check_new_token(person: &str, email: Option<&str>, permissions: &BTreeSet
             return Err(format!("the name of a member of staff cannot begin with `{prefix}`"));
         }
     }
-    if permissions.contains(&Permission::ControlOthers) && !permissions.iter().any(|held| held.includes(Permission::Run)) {
+    if permissions.contains(&Permission::ControlOthers)
+        && !permissions.iter().any(|held| held.includes(Permission::Run))
+    {
         return Err("`control-others` extends `run`, so give both".into());
     }
     Ok(())
@@ -31,7 +33,9 @@ pub fn check_new_token(person: &str, email: Option<&str>, permissions: &BTreeSet
 /// Checks the permissions of a token that is limited to agents or environments.
 pub fn check_limits_can_hold(permissions: &BTreeSet<Permission>) -> Result<(), String> {
     match permissions.iter().find(|held| held.includes(Permission::Apply)) {
-        Some(held) => Err(format!("a token with `{held}` could lift any limit to agents or environments, so it takes none")),
+        Some(held) => {
+            Err(format!("a token with `{held}` could lift any limit to agents or environments, so it takes none"))
+        }
         None => Ok(()),
     }
 }
@@ -61,7 +65,9 @@ pub fn end_user_lifetime(requested: Option<Duration>) -> Result<Duration, String
 /// `what` is the plural by which an error speaks of the names.
 pub fn check_names(what: &str, names: &[String]) -> Result<(), String> {
     if names.len() > MAX_LISTED_NAMES || !names.iter().all(|name| is_plain_name(name)) {
-        return Err(format!("a token takes up to {MAX_LISTED_NAMES} {what}, each 1 to {MAX_NAME_BYTES} bytes of plain text"));
+        return Err(format!(
+            "a token takes up to {MAX_LISTED_NAMES} {what}, each 1 to {MAX_NAME_BYTES} bytes of plain text"
+        ));
     }
     Ok(())
 }

@@ -77,7 +77,8 @@ impl Runs {
             // WhatsApp brings a refused message again for days. Slack gives up within minutes, and switches off an app
             // whose webhooks mostly fail, which one sender could bring about.
             Err(abide_store::Error::Refused(why) | abide_store::Error::TooManyRuns(why))
-                if spec.provider() == Provider::Slack => {
+                if spec.provider() == Provider::Slack =>
+            {
                 if !self.store.decline_message(channel, session, &arrival).await? {
                     return Err(abide_store::Error::Refused(why).into());
                 }

@@ -71,7 +71,11 @@ impl Runs {
     }
 
     /// Returns `None` if the channel is gone, is off, or does not cover the approval.
-    async fn subject_of_post(&self, channel_id: &str, post: &ApprovalPost) -> Result<Option<(Channel, ApprovalToPost)>> {
+    async fn subject_of_post(
+        &self,
+        channel_id: &str,
+        post: &ApprovalPost,
+    ) -> Result<Option<(Channel, ApprovalToPost)>> {
         let Some(channel) = self.store.channel_by_id(channel_id).await? else { return Ok(None) };
         let Some(subject) = self.store.approval_to_post(&channel.org, post.approval()).await? else { return Ok(None) };
         if channel.spec.conversation_for_approvals(&subject.root_agent).is_none() {

@@ -112,7 +112,8 @@ impl Runs {
         if let Some(prefix) = &request.context_from {
             let earlier = self.find_session_or_that_of_run(org, prefix).await?;
             let metadata = self.store.session_summary(earlier).await?.metadata;
-            links.session_metadata = metadata_with_context(&metadata, links.session_metadata).map_err(Error::invalid)?;
+            links.session_metadata =
+                metadata_with_context(&metadata, links.session_metadata).map_err(Error::invalid)?;
             links.context = Some(self.context_from(earlier).await?);
         }
         links.login_user = self.login_user(&run.by, &links).await?;

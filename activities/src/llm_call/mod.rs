@@ -25,12 +25,12 @@ use abide_proto::{
     message::text_of,
 };
 use abide_rules::{
-    spending::ModelUsage,
     request_cost::summary::SummaryMethod,
     request_prefix,
     request_prefix::StepState,
     run_limits,
     run_limits::{LimitInputs, Notices},
+    spending::ModelUsage,
 };
 use abide_runtime::{
     Result, Services, StepKind,

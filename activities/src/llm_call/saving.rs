@@ -3,7 +3,12 @@
 use abide_contract::{ModelStep, ReplySummary};
 use abide_llm::{Model, Reply};
 use abide_proto::event::EventKind;
-use abide_rules::{prompt_cache::LastRequest, request_prefix::RequestPrefix, run_limits::{NO_USAGE, Notices}, spending::ModelUsage};
+use abide_rules::{
+    prompt_cache::LastRequest,
+    request_prefix::RequestPrefix,
+    run_limits::{NO_USAGE, Notices},
+    spending::ModelUsage,
+};
 use abide_runtime::{
     Interruption, Result, Services,
     context::RunContext,

@@ -56,7 +56,10 @@ pub enum PostOutcome {
     UpToDate,
     /// Nothing is ever to be sent again.
     Over,
-    Failed { retry_in: Duration, has_warned: bool },
+    Failed {
+        retry_in: Duration,
+        has_warned: bool,
+    },
 }
 
 impl Store {

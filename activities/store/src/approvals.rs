@@ -365,7 +365,12 @@ impl Tx<'_> {
         self.replace_arguments_of_call(run, approval, arguments).await
     }
 
-    pub async fn replace_arguments_of_call(&mut self, run: &LockedRun, approval: &str, arguments: &Digest) -> Result<()> {
+    pub async fn replace_arguments_of_call(
+        &mut self,
+        run: &LockedRun,
+        approval: &str,
+        arguments: &Digest,
+    ) -> Result<()> {
         let update =
             sql::query("UPDATE calls SET arguments = $3, edited = TRUE WHERE run_id = $1 AND approval_id = $2");
         update.bind(Text(run.id())).bind(approval).bind(Text(arguments)).execute(self.db()).await?;

@@ -52,7 +52,11 @@ pub(crate) fn read_progress(json: Option<String>, is_open: bool) -> Result<Optio
 /// Appends the condition that a wait has no rule, or that the person with these keys can still help to meet one.
 ///
 /// `wait` is the statement's name for the wait's id. The keys are from [`abide_rules::approval::tally::keys_of`].
-pub(crate) fn push_may_decide<R: Row, T>(select: Query<R, T>, wait: &'static str, keys: &BTreeSet<String>) -> Query<R, T> {
+pub(crate) fn push_may_decide<R: Row, T>(
+    select: Query<R, T>,
+    wait: &'static str,
+    keys: &BTreeSet<String>,
+) -> Query<R, T> {
     let mut select = select.push(" AND (NOT EXISTS (SELECT 1 FROM approval_tallies WHERE wait_id = ").push(wait);
     select = select.push(") OR EXISTS (SELECT 1 FROM wait_deciders WHERE wait_id = ").push(wait);
     select = select.push(" AND decider IN (''");
@@ -152,7 +156,8 @@ impl Tx<'_> {
         update: Option<TallyUpdate<'_>>,
     ) -> Result<()> {
         let progress = tally.progress(context);
-        let upsert = "INSERT INTO approval_tallies (wait_id, run_id, tally, progress, due_at) VALUES ($1, $2, $3, $4, $5)
+        let upsert =
+            "INSERT INTO approval_tallies (wait_id, run_id, tally, progress, due_at) VALUES ($1, $2, $3, $4, $5)
                       ON CONFLICT (wait_id) DO UPDATE SET tally = $3, progress = $4, due_at = $5";
         let upsert = sql::query(upsert).bind(wait).bind(Text(run.id())).bind(to_json(tally)).bind(to_json(&progress));
         upsert.bind(tally.next_announcement(context)).defer(self.db()).await?;
@@ -160,7 +165,8 @@ impl Tx<'_> {
         sql::query("DELETE FROM wait_deciders WHERE wait_id = $1").bind(wait).defer(self.db()).await?;
         for (rule_number, Deciders { admitted, barred }) in (0_i64..).zip(tally.deciders(context)) {
             for decider in admitted.union(&barred) {
-                let insert = sql::query("INSERT INTO wait_deciders VALUES ($1, $2, $3, $4)").bind(wait).bind(rule_number);
+                let insert =
+                    sql::query("INSERT INTO wait_deciders VALUES ($1, $2, $3, $4)").bind(wait).bind(rule_number);
                 insert.bind(decider).bind(barred.contains(decider)).defer(self.db()).await?;
             }
         }

@@ -174,7 +174,8 @@ impl Tx<'_> {
     /// A message takes its turn after a run that waits for staff, so its sender would otherwise hear nothing.
     async fn tell_sender_of_earlier_wait(&mut self, arrival: &InboundMessage, session: SessionId) -> Result<()> {
         let Some(text) = &arrival.waiting_message else { return Ok(()) };
-        let select = sql::query_scalar::<Text<RunId>>("SELECT id FROM runs WHERE session_id = $1 AND state || '' = 'waiting'");
+        let select =
+            sql::query_scalar::<Text<RunId>>("SELECT id FROM runs WHERE session_id = $1 AND state || '' = 'waiting'");
         let Some(Text(run)) = select.bind(Text(session)).fetch_optional(self.db()).await? else { return Ok(()) };
         let run = self.lock(run).await?;
         if run.state() == RunState::Waiting {
@@ -184,9 +185,11 @@ impl Tx<'_> {
     }
 
     async fn run_of_arrival(&mut self, arrival: &InboundMessage) -> Result<Option<RunId>> {
-        let select = sql::query_scalar::<Text<RunId>>("SELECT started FROM arrivals WHERE channel_id = $1 AND id IN ($2, $3)");
+        let select =
+            sql::query_scalar::<Text<RunId>>("SELECT started FROM arrivals WHERE channel_id = $1 AND id IN ($2, $3)");
         let erased_id = self.store.erased_key(&arrival.channel_id, &arrival.id);
-        let known = select.bind(&arrival.channel_id).bind(&arrival.id).bind(Text(erased_id)).fetch_optional(self.db()).await?;
+        let known =
+            select.bind(&arrival.channel_id).bind(&arrival.id).bind(Text(erased_id)).fetch_optional(self.db()).await?;
         Ok(known.map(|Text(run)| run))
     }
 

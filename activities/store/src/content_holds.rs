@@ -68,7 +68,9 @@ impl Tx<'_> {
     pub async fn keep_attachment(&mut self, digest: &Digest) -> Result<()> {
         let update = sql::query("UPDATE contents SET condemned_at = NULL WHERE digest = $1").bind(Text(digest));
         if update.execute(self.db()).await?.rows_affected() == 0 {
-            return Err(Error::Refused("an erasure has removed an attachment before its run was stored; try again".into()));
+            return Err(Error::Refused(
+                "an erasure has removed an attachment before its run was stored; try again".into(),
+            ));
         }
         Ok(())
     }

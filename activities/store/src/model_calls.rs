@@ -85,13 +85,21 @@ sql::row! {
 impl From<EstimateRow> for ModelUsage {
     fn from(row: EstimateRow) -> Self {
         let cost_micros = row.cost_micros.map(|cost| cost as u64);
-        Self { model: row.model, usage: Usage { input_tokens: row.input_tokens as u64, cost_micros, ..Usage::default() } }
+        Self {
+            model: row.model,
+            usage: Usage { input_tokens: row.input_tokens as u64, cost_micros, ..Usage::default() },
+        }
     }
 }
 
 impl Store {
     /// `estimate` is what the request costs before any output. The claimant has to keep its lease renewed.
-    pub async fn claim_model_call(&self, call: ModelCall, claimant: HostId, estimate: &ModelUsage) -> Result<ModelCallClaim> {
+    pub async fn claim_model_call(
+        &self,
+        call: ModelCall,
+        claimant: HostId,
+        estimate: &ModelUsage,
+    ) -> Result<ModelCallClaim> {
         let prompt = estimate.usage;
         let mut takeovers = 0;
         loop {

@@ -91,7 +91,8 @@ impl Tx<'_> {
                 self.add_older_usage(id, &run).await?;
             }
             let reason: Option<Failure> = run.final_reason.and_then(|reason| from_json(reason).ok());
-            let update = sql::query("UPDATE runs SET is_tagged = TRUE, has_own_usage = $2, reason_code = $3 WHERE id = $1");
+            let update =
+                sql::query("UPDATE runs SET is_tagged = TRUE, has_own_usage = $2, reason_code = $3 WHERE id = $1");
             let update = update.bind(Text(id)).bind(has_own_usage).bind(reason.map(|reason| Text(reason.code)));
             update.defer(self.db()).await?;
         }

@@ -12,7 +12,9 @@ use async_trait::async_trait;
 use sqlx::types::Text;
 
 use crate::{
-    OutboxMessage, Result, Store, approvers::read_progress, from_json, mint, only, prefix_range, sql, timestamp, to_json,
+    OutboxMessage, Result, Store,
+    approvers::read_progress,
+    from_json, mint, only, prefix_range, sql, timestamp, to_json,
     transaction::{LockedRun, Tx},
 };
 

@@ -57,7 +57,8 @@ sql::row! {
 impl Store {
     pub async fn spending(&self, org: &str, query: &SpendingQuery) -> Result<SpendingReport> {
         self.tag_older_runs().await?;
-        let mut report = SpendingReport { rows: Rows::new(), total: Totals::default(), unpriced_models: BTreeSet::new() };
+        let mut report =
+            SpendingReport { rows: Rows::new(), total: Totals::default(), unpriced_models: BTreeSet::new() };
         let Some(id) = self.tag_id(org, &query.tag).await? else { return Ok(report) };
         let own_tag = TagChoice::One { dimension: query.tag.dimension(org), id };
 

@@ -22,8 +22,7 @@ use abide_proto::{
     run::{CallOutcome, PolicySource},
     tool::ToolResult,
 };
-use abide_rules::{
-    spending::ModelUsage,task_writes::matching::WriteKey, tasks::TaskState};
+use abide_rules::{spending::ModelUsage, task_writes::matching::WriteKey, tasks::TaskState};
 use serde_json::Value;
 use sqlx::types::Text;
 

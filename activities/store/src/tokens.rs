@@ -165,7 +165,8 @@ impl Store {
 
     /// Lists the tokens in force of the member of staff who has this id or email, in any case, newest first.
     pub async fn tokens_in_force_of(&self, org: &str, name: &str) -> Result<Vec<Token>> {
-        let select = sql::fields("FROM tokens WHERE org = $1 AND NOT end_user AND lower($2) IN (lower(person), lower(email))");
+        let select =
+            sql::fields("FROM tokens WHERE org = $1 AND NOT end_user AND lower($2) IN (lower(person), lower(email))");
         let select = select.bind(org).bind(name).push(IN_FORCE).push(" ORDER BY created_at DESC, id");
         select.fetch_all(&self.db.read).await?.into_iter().map(Row::token).collect()
     }

@@ -46,7 +46,9 @@ impl Store {
                 ContentAction::Keep => {}
                 ContentAction::WaitForGracePeriod => swept.set_aside += 1,
                 ContentAction::Delete { .. } if dry_run => swept.contents += 1,
-                ContentAction::Delete { marked_by } => self.remove_content(&inventory, digest, marked_by, swept).await?,
+                ContentAction::Delete { marked_by } => {
+                    self.remove_content(&inventory, digest, marked_by, swept).await?
+                }
             }
         }
         if dry_run {
@@ -139,7 +141,13 @@ impl Store {
     }
 
     /// The object is deleted while the row is locked, so that a writer who stores it again comes afterwards.
-    async fn remove_content(&self, inventory: &Inventory, digest: &Digest, marked_by: i64, swept: &mut GarbageReport) -> Result<()> {
+    async fn remove_content(
+        &self,
+        inventory: &Inventory,
+        digest: &Digest,
+        marked_by: i64,
+        swept: &mut GarbageReport,
+    ) -> Result<()> {
         let mut tx = self.begin(LockScope::Rows).await?;
         let delete = sql::query_scalar(
             "DELETE FROM contents WHERE digest = $1 AND condemned_at <= $2 RETURNING CAST(length(zstd) AS BIGINT)",

@@ -1,10 +1,6 @@
 //! Charges model calls: to their run and its ancestors, and to the totals of the run's tags.
 
-use abide_proto::{
-    id::RunId,
-    run::Usage,
-    run_limits::Period,
-};
+use abide_proto::{id::RunId, run::Usage, run_limits::Period};
 use abide_rules::{
     prompt_cache::LastRequest,
     spending::{ModelUsage, Totals, period_number},

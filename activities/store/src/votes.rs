@@ -47,7 +47,13 @@ impl Store {
     }
 
     /// Answers a task's question. `shown` is the answer's content as the other approvers get to see it.
-    pub async fn answer_as_approver(&self, question: &Question, answer: &Answer, by: &Actor, shown: String) -> Result<()> {
+    pub async fn answer_as_approver(
+        &self,
+        question: &Question,
+        answer: &Answer,
+        by: &Actor,
+        shown: String,
+    ) -> Result<()> {
         let (mut tx, run) = self.begin_on(question.run).await?;
         let id = question.id.to_string();
         let agrees = !is_rejection(&question.request, answer);
@@ -82,7 +88,8 @@ impl Tx<'_> {
             return Ok(None);
         };
         let context = self.tally_context(run).await?;
-        let admitted = if approves { tally.require_vote_counts(by, &context) } else { tally.require_approver(by, &context) };
+        let admitted =
+            if approves { tally.require_vote_counts(by, &context) } else { tally.require_approver(by, &context) };
         admitted.map_err(Error::Denied)?;
         Ok(Some((tally, context)))
     }
@@ -135,13 +142,15 @@ impl Tx<'_> {
     ) -> Result<ApprovalId> {
         let id = approval.id.to_string();
         let select = sql::query_as("SELECT step, ordinal, source, fingerprint, binding FROM approvals WHERE id = $1");
-        let row: (i64, i64, Text<PolicySource>, Text<Digest>, Text<Digest>) = select.bind(&id).fetch_one(self.db()).await?;
+        let row: (i64, i64, Text<PolicySource>, Text<Digest>, Text<Digest>) =
+            select.bind(&id).fetch_one(self.db()).await?;
         let (step, index, Text(source), Text(fingerprint), Text(binding)) = row;
         self.settle_approval(run, &id, Decision::Withdrawn, "abide", None).await?;
         self.replace_arguments_of_call(run, &id, arguments).await?;
 
         let message = edit.map_or(&approval.message, |edit| &edit.message).clone();
-        let request = ApprovalRequest { source: source_under_rule(source), message, fingerprint, binding, rules: Vec::new() };
+        let request =
+            ApprovalRequest { source: source_under_rule(source), message, fingerprint, binding, rules: Vec::new() };
         let call = CallId { run: run.id(), step: step as u32, index: index as u32 };
         let row = self.call(call).await?;
         self.insert_approval(run, call, &row, &request).await

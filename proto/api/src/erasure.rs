@@ -8,8 +8,12 @@ impl ForgetResponse {
     pub fn summary(&self) -> String {
         let count = |number: u64, noun| count(number as usize, noun);
         let live = if self.live_runs > 0 { format!(" ({} live)", self.live_runs) } else { String::new() };
+        let unknown = match self.unknown_writes {
+            0 => String::new(),
+            writes => format!(", with {} of unknown outcome", count(writes, "write")),
+        };
         format!(
-            "{}, {}{live}, {}, {}, {} and {}",
+            "{}, {}{live}, {}, {}, {} and {}{unknown}",
             count(self.sessions, "session"),
             count(self.runs, "run"),
             count(self.artifacts, "artifact"),

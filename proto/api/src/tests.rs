@@ -73,7 +73,8 @@ fn an_event_keeps_every_digit_and_is_named_like_its_member() {
     assert_eq!(written.get("text"), None);
 
     let written = round_trip(r#"{"seq":1,"at":"1969-12-31T23:59:59.5Z","type":"user_message","text":""}"#);
-    let expected = json!({"seq": 1, "at": "1969-12-31T23:59:59.5Z", "type": "user_message", "text": "", "user_message": {}});
+    let expected =
+        json!({"seq": 1, "at": "1969-12-31T23:59:59.5Z", "type": "user_message", "text": "", "user_message": {}});
     assert_eq!(written, expected);
 }
 

@@ -159,7 +159,8 @@ impl ChannelSpec {
 
     /// Returns `None` if the channel's runs do not wait for staff, or their senders are not to be told.
     pub fn waiting_message(&self) -> Option<&str> {
-        let default = "This needs a member of our staff. I have asked them, and will answer here once they have decided.";
+        let default =
+            "This needs a member of our staff. I have asked them, and will answer here once they have decided.";
         let message = self.waiting_message.as_deref().unwrap_or(default);
         if self.wait_for_staff && !message.trim().is_empty() { Some(message) } else { None }
     }

@@ -360,7 +360,8 @@ mod tests {
         let http = json!({"url": "https://shop.example"});
         assert_eq!(faults(json!({"http": http, "auth": {"per_user": true}})), 0);
         assert_eq!(faults(json!({"stdio": {"command": "shop"}, "auth": {"per_user": true}})), 1);
-        let auth = json!({"per_user": true, "grant": "client_credentials", "client_id": "a", "client_secret": "${KEY}"});
+        let auth =
+            json!({"per_user": true, "grant": "client_credentials", "client_id": "a", "client_secret": "${KEY}"});
         assert_eq!(faults(json!({"http": http, "env": {"KEY": {}}, "auth": auth})), 1);
     }
 

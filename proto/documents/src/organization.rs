@@ -54,6 +54,11 @@ impl OrganizationSpec {
         abide_dsl::duration::of_text(text).filter(|retention| retention.as_secs() > 0)
     }
 
+    /// Whether these settings would remove a session that the earlier ones keep.
+    pub fn keeps_less_than(&self, earlier: &Self) -> bool {
+        self.parsed_retention().is_some_and(|own| earlier.parsed_retention().is_none_or(|earlier| own < earlier))
+    }
+
     pub(super) fn check(&self) -> Vec<ValidationError> {
         let mut faults = Vec::new();
         if self.retention.is_some() && self.parsed_retention().is_none() {
@@ -110,6 +115,17 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn retention_needs_a_unit_and_is_compared_as_a_time() {
+        let keeping =
+            |retention: Option<&str>| OrganizationSpec { retention: retention.map(Into::into), ..Default::default() };
+        assert_eq!(keeping(Some("30")).check().len(), 1);
+        assert!(keeping(Some("30d")).keeps_less_than(&keeping(None)));
+        assert!(keeping(Some("36h")).keeps_less_than(&keeping(Some("2d"))));
+        assert!(!keeping(Some("48h")).keeps_less_than(&keeping(Some("2d"))));
+        assert!(!keeping(None).keeps_less_than(&keeping(Some("2d"))));
+    }
 
     #[test]
     fn a_budget_that_limits_nothing_or_is_ambiguous_is_refused() {

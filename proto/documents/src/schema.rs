@@ -8,8 +8,8 @@ use strum::VariantArray;
 
 use crate::{
     agent::AgentSpec, channel::ChannelSpec, datastore::DatastoreSpec, environment::EnvironmentSpec, kind::Kind,
-    mcp_server::McpServerSpec, metadata::Metadata, organization::OrganizationSpec, schedule::ScheduleSpec, skill::SkillSpec, toolset::ToolsetSpec,
-    trigger::TriggerSpec, workflow::WorkflowSpec,
+    mcp_server::McpServerSpec, metadata::Metadata, organization::OrganizationSpec, schedule::ScheduleSpec,
+    skill::SkillSpec, toolset::ToolsetSpec, trigger::TriggerSpec, workflow::WorkflowSpec,
 };
 
 /// On an object's schema: the field that a plain scalar stands for.

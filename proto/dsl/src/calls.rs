@@ -5,8 +5,9 @@ use heck::ToSnakeCase;
 use serde_json::{Map, Value};
 
 use super::{
-    Action, Callee, Expr, FALLBACK, ValidationError, argument_types,
+    Action, Callee, Expr, FALLBACK, ValidationError,
     approver_rule::ApproverRule,
+    argument_types,
     choices::Choice,
     compile::Compiler,
     expression::whole,

@@ -33,7 +33,9 @@ macro_rules! assert_pages {
 #[tokio::test]
 async fn lists_page_and_the_command_line_prints_them_whole() {
     let flows = Flows::new().await;
-    let mut documents = vec![json!({"kind": "Environment", "metadata": {"name": "e"}, "spec": {"data": {"S": {"value": "a-long-secret", "is_secret": true}}}})];
+    let mut documents = vec![
+        json!({"kind": "Environment", "metadata": {"name": "e"}, "spec": {"data": {"S": {"value": "a-long-secret", "is_secret": true}}}}),
+    ];
     for name in ["b", "a"] {
         let collection = |name| json!({"name": name, "fields": [{"name": "text", "type": "string"}]});
         let signature = json!({"scheme": "github", "environment": "e", "secrets": ["S"]});

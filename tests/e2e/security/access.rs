@@ -120,12 +120,16 @@ async fn every_rpc_lets_through_just_whom_the_table_says() {
                 "{rpc} with {name}: {code:?}"
             );
         }
-        let names_run_or_approval = ["run", "approval"].iter().any(|name| method.input().get_field_by_name(name).is_some());
+        let names_run_or_approval =
+            ["run", "approval"].iter().any(|name| method.input().get_field_by_name(name).is_some());
         if !OPEN_TO_END_USERS.split(' ').any(|name| name == rpc) {
             let own = [("run", text(&anns["id"]))];
             let code = call(&channel, method, text(&end_user["secret"]), &own).await;
             let is_unnamed_operation = (rpc, code) == ("ResolveOperation", Code::NotFound);
-            assert!(is_unnamed_operation || matches!(code, Code::PermissionDenied | Code::Unauthenticated), "{rpc}: {code:?}");
+            assert!(
+                is_unnamed_operation || matches!(code, Code::PermissionDenied | Code::Unauthenticated),
+                "{rpc}: {code:?}"
+            );
         } else if names_run_or_approval {
             assert_eq!(call(&channel, method, text(&end_user["secret"]), &fields).await, Code::NotFound, "{rpc}");
         }
@@ -173,7 +177,8 @@ async fn people_work_over_tls_in_their_own_organisation_and_are_audited() {
     has(&shop.abide(&["up"]).await.exits(1).stderr, &["tokens would travel in the clear"]);
     let authority = Authority::generate().install(&shop);
     let address = on_tcp(&shop, "tls_cert = 'cert.pem'\ntls_key = 'key.pem'").await;
-    let (dev, other) = (shop.token("acme", "dev", "apply,run").await, shop.token("acme", "other", "run,control-others").await);
+    let (dev, other) =
+        (shop.token("acme", "dev", "apply,run").await, shop.token("acme", "other", "run,control-others").await);
     let colleague = shop.token("acme", "colleague", "run,channel").await;
     let boss = shop
         .json(

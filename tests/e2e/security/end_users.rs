@@ -37,13 +37,17 @@ async fn an_end_user_has_only_their_own_conversations_and_sees_nothing_internal(
     let yaml = shop.yaml(Transport::Http);
     shop.apply(&format!("{yaml}  end_users: {{show_calls: [{{tool_name: lookup, arguments: [n]}}]}}\n{MORE}")).await;
     let backend = token(&shop, "backend --permissions end-users --agents clerk,needy,gone").await;
-    let mint = ["token", "create", "ann", "--end-user", "--agents", "clerk,needy,gone", "--metadata", "customer=7", "--json"];
+    let mint =
+        ["token", "create", "ann", "--end-user", "--agents", "clerk,needy,gone", "--metadata", "customer=7", "--json"];
     let minted = shop.as_holder_of(&backend, &mint).await.exits(0).json();
     assert!(minted["expires_at"].is_string());
     let ann = text(&minted["secret"]);
     let bob = token(&shop, "bob --end-user --agents clerk,flow --environments prod").await;
     let bob_without_prod = token(&shop, "bob --end-user --agents clerk").await;
-    has(&shop.as_holder_of(&backend, &["token", "create", "x", "--end-user", "--agents", "boss"]).await.exits(1).stderr, &["`boss`"]);
+    has(
+        &shop.as_holder_of(&backend, &["token", "create", "x", "--end-user", "--agents", "boss"]).await.exits(1).stderr,
+        &["`boss`"],
+    );
 
     let start = ["run", "clerk", "Hello", "--request-id", "1", "--json"];
     let run = shop.as_holder_of(ann, &start).await.exits(3).json();

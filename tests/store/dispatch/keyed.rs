@@ -182,6 +182,7 @@ async fn an_erased_write_of_unknown_outcome_is_known_to_a_session_of_the_same_id
     let Fixture { store, call, home: _home, .. } = Fixture::with_lost_write().await;
     let session = store.run(call.run).await.unwrap().session;
     store.terminate(call.run, "ada").await.unwrap();
+    assert_eq!(store.customer_session(session).await.unwrap().unwrap().unknown_writes, 1);
     assert!(store.erase_sessions("o", &[session]).await.unwrap());
 
     let links = abide_store::RunLinks { session: Some(session), ..Default::default() };

@@ -36,6 +36,11 @@ pub(super) async fn apply(api: &Api, request: ApplyRequest) -> Result<ApplyRespo
         if matches!(spec, Spec::Trigger(trigger) if trigger.names_sender()) {
             bearer.require(Permission::Channel, &format!("the sender in the metadata of `{}`", metadata.slug))?;
         }
+        if let Spec::Organization(settings) = spec
+            && settings.keeps_less_than(&api.store.organization(metadata.org.as_deref().unwrap_or(org)).await?)
+        {
+            bearer.require(Permission::Forget, "setting or shortening `retention`")?;
+        }
         if !bearer.may(Permission::Admin)
             && let Some(change) = api.runs.change_of_trust_in_slack(org, document).await?
         {

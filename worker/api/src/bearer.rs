@@ -128,7 +128,9 @@ impl Bearer {
         if let Some(token) = self.end_user()
             && !names.iter().all(|name| token.environments.contains(&slugify(name)))
         {
-            return Err(Status::permission_denied("this session has an environment that the token lacks; begin a new one"));
+            return Err(Status::permission_denied(
+                "this session has an environment that the token lacks; begin a new one",
+            ));
         }
         match first_outside(self.grant.iter().flat_map(|token| &token.environments), names) {
             Some(name) => Err(Status::permission_denied(format!("this token is not for the environment `{name}`"))),
@@ -211,7 +213,11 @@ impl Bearer {
 /// Keeps the code, and logs a message that could name other people, documents or addresses.
 pub(crate) fn without_cause(status: Status) -> Status {
     let message = match status.code() {
-        Code::InvalidArgument | Code::NotFound | Code::AlreadyExists | Code::PermissionDenied | Code::Unauthenticated => {
+        Code::InvalidArgument
+        | Code::NotFound
+        | Code::AlreadyExists
+        | Code::PermissionDenied
+        | Code::Unauthenticated => {
             return status;
         }
         Code::FailedPrecondition => "this cannot be done now",

@@ -45,7 +45,12 @@ impl Api {
     pub(super) async fn end_user_view(&self, run: RunId) -> Result<Option<EndUserView>> {
         let Some(token) = self.bearer.end_user() else { return Ok(None) };
         let settings = self.store.run_spec(run).await?.agent.spec.end_users;
-        Ok(Some(EndUserView { store: self.store.clone(), org: token.org.clone(), name: self.bearer.name.clone(), settings }))
+        Ok(Some(EndUserView {
+            store: self.store.clone(),
+            org: token.org.clone(),
+            name: self.bearer.name.clone(),
+            settings,
+        }))
     }
 
     pub(super) fn shown_status(&self) -> GetStatusResponse {

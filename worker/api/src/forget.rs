@@ -20,8 +20,30 @@ impl Api {
             Box::pin(self.runs.forget(request, remove_sandboxes)).await
         });
         let report = erasure.await.map_err(|_| Status::aborted("the erasure was interrupted; ask again"))??;
-        let ErasureReport { erased, sessions, runs, live_runs, artifacts, records, logins, tokens, audit_name } = report;
+        let ErasureReport {
+            erased,
+            sessions,
+            runs,
+            live_runs,
+            artifacts,
+            records,
+            logins,
+            tokens,
+            unknown_writes,
+            audit_name,
+        } = report;
         bearer.set_audit_subject(format!("{audit_name}: {sessions} sessions, {runs} runs, {records} records"));
-        Ok(ForgetResponse { erased, sessions, runs, live_runs, artifacts, records, logins, tokens, audit_name })
+        Ok(ForgetResponse {
+            erased,
+            sessions,
+            runs,
+            live_runs,
+            artifacts,
+            records,
+            logins,
+            tokens,
+            unknown_writes,
+            audit_name,
+        })
     }
 }

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use abide_api::{AnswerRequest, DecideRequest, ListInboxRequest, ListInboxResponse, Page, SendEventRequest, cursor_after};
+use abide_api::{
+    AnswerRequest, DecideRequest, ListInboxRequest, ListInboxResponse, Page, SendEventRequest, cursor_after,
+};
 use abide_proto::{
     access::Permission,
     approvers::ApprovalProgress,

@@ -6,8 +6,8 @@
 use std::sync::Arc;
 
 use abide_api::{
-    BeginLoginRequest, BeginLoginResponse, BeginRequestedLoginRequest, BeginRequestedLoginResponse, Convert, DeleteLoginRequest,
-    FinishLoginRequest, ListLoginsRequest, ListLoginsResponse, OwnLogin, Page,
+    BeginLoginRequest, BeginLoginResponse, BeginRequestedLoginRequest, BeginRequestedLoginResponse, Convert,
+    DeleteLoginRequest, FinishLoginRequest, ListLoginsRequest, ListLoginsResponse, OwnLogin, Page,
 };
 use abide_dispatch::mcp_store::ServerKey;
 use abide_documents::{McpServerSpec, OAuth, variables::Variables};
@@ -94,7 +94,9 @@ impl Api {
         }
         let missing = frozen.spec.missing(&variables.servers[&frozen.slug]).join(", ");
         if !missing.is_empty() && frozen.spec.http.is_some() {
-            return Err(refuse(&format!("it needs {missing}; export what is missing, or pass `--env KEY=VALUE`")).into());
+            return Err(
+                refuse(&format!("it needs {missing}; export what is missing, or pass `--env KEY=VALUE`")).into()
+            );
         }
         self.begin_at(org, &frozen, &variables, &Caller::anonymous(), &request.redirect_uri).await
     }

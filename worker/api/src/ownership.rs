@@ -26,7 +26,8 @@ impl Api {
     }
 
     async fn owns_or_controls_others(&self, org: &str, run: RunId) -> Result<bool> {
-        Ok(self.bearer.may(Permission::ControlOthers) || self.store.ownership(run).await?.belongs_to(&self.actor(org).await?))
+        Ok(self.bearer.may(Permission::ControlOthers)
+            || self.store.ownership(run).await?.belongs_to(&self.actor(org).await?))
     }
 
     /// `what` completes "… somebody else's run".

@@ -40,7 +40,10 @@ impl Api {
         if matches!(ask, PeerRequest::SessionSteer { .. } | PeerRequest::Send { .. } | PeerRequest::Append { .. })
             && self.bearer.has_environment_limit()
         {
-            return Err(Status::permission_denied("a token that is limited to environments cannot speak to sessions as a peer").into());
+            return Err(Status::permission_denied(
+                "a token that is limited to environments cannot speak to sessions as a peer",
+            )
+            .into());
         }
         if wait > LONGEST_CLIENT_WAIT {
             return Err(Status::invalid_argument("a wait may take at most 50 s").into());
@@ -50,7 +53,11 @@ impl Api {
         let person = self.actor(&org).await?;
         let controls_others = self.bearer.may(Permission::ControlOthers);
         let steers_any = self.bearer.may(Permission::Channel);
-        let answer = self.activities.answer_client(PeerClient { org, address, person, controls_others, steers_any }, ask.clone(), wait);
+        let answer = self.activities.answer_client(
+            PeerClient { org, address, person, controls_others, steers_any },
+            ask.clone(),
+            wait,
+        );
         let answer =
             self.stopping.run_until_cancelled(answer).await.ok_or(Status::aborted("the worker is stopping"))?;
         Ok(AskAsPeerResponse::answering(&ask, answer?).map_err(|error| Status::internal(error.to_string()))?)

@@ -1,6 +1,8 @@
 //! Lists runs, and controls one.
 
-use abide_api::{ControlRunRequest, GetHistoryRequest, GetHistoryResponse, Convert, ListRunsRequest, ListRunsResponse, Page, Run};
+use abide_api::{
+    ControlRunRequest, Convert, GetHistoryRequest, GetHistoryResponse, ListRunsRequest, ListRunsResponse, Page, Run,
+};
 use abide_proto::{id::RunId, names::slugify, run::RunState};
 use abide_rules::tags::{MAX_METADATA_KEYS, metadata_key};
 use abide_runs::RunCommand;
@@ -40,9 +42,12 @@ impl Api {
             limit: page.fetch_limit(),
         };
         if filter.metadata.len() > MAX_METADATA_KEYS {
-            return Err(Status::invalid_argument(format!("a filter may have {MAX_METADATA_KEYS} keys of metadata")).into());
+            return Err(
+                Status::invalid_argument(format!("a filter may have {MAX_METADATA_KEYS} keys of metadata")).into()
+            );
         }
-        let (runs, next_cursor) = page.cut(self.store.runs(&request.org, filter).await?, |run| (run.created_at, run.id));
+        let (runs, next_cursor) =
+            page.cut(self.store.runs(&request.org, filter).await?, |run| (run.created_at, run.id));
         Ok(ListRunsResponse { runs: runs.into_iter().map(|run| self.shown_run(run).into()).collect(), next_cursor })
     }
 
@@ -53,7 +58,9 @@ impl Api {
         let run = self.store.find_run(&org, &run).await?;
         let parsed = RunCommand::parse(&command, message)?;
         if self.bearer.end_user().is_some() && parsed != RunCommand::Cancel {
-            return Err(Status::permission_denied(format!("an end user can cancel a run, and cannot {command} it")).into());
+            return Err(
+                Status::permission_denied(format!("an end user can cancel a run, and cannot {command} it")).into()
+            );
         }
         self.require_control(&org, run, "controlling").await?;
         if let Some(caller) = self.runs.identity_used_by(run, &parsed).await? {
@@ -78,7 +85,8 @@ impl Api {
             ))
             .into());
         }
-        let responses = histories.map(|json| json.map(|text| GetHistoryResponse { history: Some(abide_api::Json { text }) }));
+        let responses =
+            histories.map(|json| json.map(|text| GetHistoryResponse { history: Some(abide_api::Json { text }) }));
         Ok(futures::stream::iter(responses).boxed())
     }
 }

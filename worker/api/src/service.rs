@@ -115,7 +115,9 @@ impl AbideService for AuthorizingService {
 
     async fn delete_plugin(&self, request: Request<DeletePluginRequest>) -> Reply<DeletePluginResponse> {
         self.authorized(request, |api, request| async move {
-            Ok(DeletePluginResponse { report: Some(api.store.delete_plugin(&request.org, &request.name).await?.into()) })
+            Ok(DeletePluginResponse {
+                report: Some(api.store.delete_plugin(&request.org, &request.name).await?.into()),
+            })
         })
         .await
     }
@@ -292,7 +294,8 @@ impl AbideService for AuthorizingService {
         &self,
         request: Request<GetOverwrittenFilesRequest>,
     ) -> Reply<Self::GetOverwrittenFilesStream> {
-        let stream = self.authorized(request, |api, request| async move { api.overwritten_files(request).await }).await?;
+        let stream =
+            self.authorized(request, |api, request| async move { api.overwritten_files(request).await }).await?;
         Ok(with_error_details(stream))
     }
 
@@ -311,7 +314,9 @@ impl AbideService for AuthorizingService {
     async fn get_question(&self, request: Request<GetQuestionRequest>) -> Reply<GetQuestionResponse> {
         self.authorized(request, |api, request| async move {
             Ok(GetQuestionResponse {
-                question: Some(api.shown_question(api.store.find_question(&request.org, &request.question).await?).await?.into()),
+                question: Some(
+                    api.shown_question(api.store.find_question(&request.org, &request.question).await?).await?.into(),
+                ),
             })
         })
         .await
@@ -336,7 +341,10 @@ impl AbideService for AuthorizingService {
         self.authorized(request, |api, request| async move { api.create_token(request).await }).await
     }
 
-    async fn create_end_user_token(&self, request: Request<CreateEndUserTokenRequest>) -> Reply<CreateEndUserTokenResponse> {
+    async fn create_end_user_token(
+        &self,
+        request: Request<CreateEndUserTokenRequest>,
+    ) -> Reply<CreateEndUserTokenResponse> {
         self.authorized(request, |api, request| async move { api.create_end_user_token(request).await }).await
     }
 

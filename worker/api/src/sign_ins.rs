@@ -8,8 +8,14 @@ use tonic::Status;
 use super::{Api, Result};
 
 /// A sign-in gets at most these, since the console has no use for others.
-const CONSOLE_PERMISSIONS: [Permission; 6] =
-    [Permission::Forget, Permission::Read, Permission::Run, Permission::ControlOthers, Permission::Approve, Permission::Channel];
+const CONSOLE_PERMISSIONS: [Permission; 6] = [
+    Permission::Forget,
+    Permission::Read,
+    Permission::Run,
+    Permission::ControlOthers,
+    Permission::Approve,
+    Permission::Channel,
+];
 
 impl Api {
     pub(super) async fn sign_in_link(&self, CreateSignInRequest { org, run }: CreateSignInRequest) -> Result<String> {

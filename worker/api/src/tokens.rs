@@ -16,8 +16,10 @@ use super::{Api, Result, duration, parse};
 
 impl Api {
     pub(super) async fn create_token(&self, request: CreateTokenRequest) -> Result<CreateTokenResponse> {
-        let CreateTokenRequest { org, person, email, permissions, lifetime_seconds, groups, agents, environments } = request;
-        let permissions = permissions.iter().map(|name| parse("permission", name)).collect::<Result<BTreeSet<_>, _>>()?;
+        let CreateTokenRequest { org, person, email, permissions, lifetime_seconds, groups, agents, environments } =
+            request;
+        let permissions =
+            permissions.iter().map(|name| parse("permission", name)).collect::<Result<BTreeSet<_>, _>>()?;
         rules::check_new_token(&person, email.as_deref(), &permissions).map_err(Status::invalid_argument)?;
         rules::check_names("groups", &groups).map_err(Status::invalid_argument)?;
         if !agents.is_empty() || !environments.is_empty() {
@@ -47,8 +49,12 @@ impl Api {
     }
 
     /// The new token reaches no more than the caller's own, and ends with it.
-    pub(super) async fn create_end_user_token(&self, request: CreateEndUserTokenRequest) -> Result<CreateEndUserTokenResponse> {
-        let CreateEndUserTokenRequest { org, end_user, agents, environments, metadata, budget, lifetime_seconds } = request;
+    pub(super) async fn create_end_user_token(
+        &self,
+        request: CreateEndUserTokenRequest,
+    ) -> Result<CreateEndUserTokenResponse> {
+        let CreateEndUserTokenRequest { org, end_user, agents, environments, metadata, budget, lifetime_seconds } =
+            request;
         rules::check_end_user_token(&end_user, &agents, &metadata).map_err(Status::invalid_argument)?;
         if metadata.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>() > abide_runs::MAX_METADATA_BYTES {
             return Err(Status::invalid_argument("a token's metadata may have at most 16 KiB").into());
@@ -57,7 +63,8 @@ impl Api {
         if let Some(fault) = budget.and_then(SpendingCap::fault) {
             return Err(Status::invalid_argument(fault).into());
         }
-        let lifetime = rules::end_user_lifetime(lifetime_seconds.map(Duration::from_secs)).map_err(Status::invalid_argument)?;
+        let lifetime =
+            rules::end_user_lifetime(lifetime_seconds.map(Duration::from_secs)).map_err(Status::invalid_argument)?;
         let grant = NewToken {
             org,
             person: end_user,

@@ -4,8 +4,8 @@ use anyhow::Result;
 
 use crate::{
     commands::{
-        admin, connect, console, control, cost, download, history, inbox, login, mcp, operations, own_logins, plugin, records,
-        regression, resources, review, run, runs, schedule, status, token, trigger,
+        admin, connect, console, control, cost, download, history, inbox, login, mcp, operations, own_logins, plugin,
+        records, regression, resources, review, run, runs, schedule, status, token, trigger,
     },
     exit::Exit,
     follow,

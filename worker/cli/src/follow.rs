@@ -139,7 +139,8 @@ fn print_update(printer: &mut ProgressPrinter, update: Update) -> Option<Run> {
 }
 
 fn waits(run: &Run) -> impl Iterator<Item = WaitId> {
-    let approvals = run.waiting.approvals.iter().filter(|approval| !approval.for_staff).map(|approval| approval.id.into());
+    let approvals =
+        run.waiting.approvals.iter().filter(|approval| !approval.for_staff).map(|approval| approval.id.into());
     let operations = run.waiting.operations.iter().map(|operation| operation.id.into());
     approvals
         .chain(run.waiting.questions.iter().filter(|question| !question.for_staff).map(|question| question.id.into()))

@@ -21,7 +21,8 @@ pub fn read(flag: &str, text: &str, now: &ZonedDateTime) -> Result<Range<Timesta
 fn span_of(text: &str, now: &ZonedDateTime) -> Option<Range<Timestamp>> {
     let instant = |time: Timestamp| time..time;
     let in_zone = |time: DateTime| Some(time.to_zoned_datetime(now.time_zone().clone()).ok()?.timestamp());
-    let whole = |first: Date, length: Span| Some(in_zone(first.into())?..in_zone(first.checked_add(length).ok()?.into())?);
+    let whole =
+        |first: Date, length: Span| Some(in_zone(first.into())?..in_zone(first.checked_add(length).ok()?.into())?);
     if let Ok(time) = text.parse::<Timestamp>() {
         return Some(instant(time));
     }

@@ -53,7 +53,8 @@ impl CostQuery {
         let days = self.days.map(|days| days.to_string()).unwrap_or_default();
         let page = if self.page > 0 { self.page.to_string() } else { String::new() };
         let Self { since, until, by, metadata, .. } = self;
-        let fields = [("days", &days), ("since", since), ("until", until), ("by", by), ("metadata", metadata), ("page", &page)];
+        let fields =
+            [("days", &days), ("since", since), ("until", until), ("by", by), ("metadata", metadata), ("page", &page)];
         filters::link("/cost", fields)
     }
 
@@ -106,7 +107,12 @@ pub async fn page(user: User, Query(query): Query<CostQuery>) -> Result<Markup> 
     let total = report.total.unwrap_or_default();
     let dates: Vec<Date> = since.series(1.day()).take_while(|day| *day <= until).take(MAX_CHART_DAYS + 1).collect();
     let tabs = [7, 30, 90].map(|days| {
-        let own = CostQuery { days: Some(days), by: query.by.clone(), metadata: query.metadata.clone(), ..Default::default() };
+        let own = CostQuery {
+            days: Some(days),
+            by: query.by.clone(),
+            metadata: query.metadata.clone(),
+            ..Default::default()
+        };
         (format!("{days} days"), own.link(), days == query.days() && query.since.is_empty() && query.until.is_empty())
     });
     let body = html! {

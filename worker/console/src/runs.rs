@@ -98,7 +98,8 @@ pub async fn page(mut user: User, Query(filter): Query<Filter>) -> Result<Markup
     let is_search = filter.searched().iter().any(|(_, value)| !value.is_empty());
 
     let newest = Filter { cursor: String::new(), ..filter.clone() };
-    let tabs = TABS.map(|(name, state)| (name.into(), Filter { state, ..newest.clone() }.link(), state == filter.state));
+    let tabs =
+        TABS.map(|(name, state)| (name.into(), Filter { state, ..newest.clone() }.link(), state == filter.state));
     let about = match filter.session {
         Some(session) => format!("The turns of session {}, newest first.", wording::short(session)),
         None => "Agents and workflows, newest first.".into(),

@@ -4,8 +4,8 @@
 //! `transcode` makes the call and writes its answer. `openapi` describes the same routes. Other crates add routes that
 //! share the listener, the limits and the errors, by taking an [`ApiClient`].
 
-mod browser_binding;
 mod body;
+mod browser_binding;
 mod client;
 mod connections;
 mod error;

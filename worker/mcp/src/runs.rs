@@ -129,7 +129,8 @@ impl RunTool {
                         json!({"id": id, "session": session, "agent": agent, "state": state, "reason": reason, "created_at": created_at}),
                     )
                 };
-                let page = connection.api().await?.list_runs(request).await.map_err(abide_api::peer_error)?.into_inner();
+                let page =
+                    connection.api().await?.list_runs(request).await.map_err(abide_api::peer_error)?.into_inner();
                 let runs = page.runs.into_iter().map(summary).collect::<Result<Value, PeerError>>()?;
                 Ok(json!({"runs": runs, "next_cursor": page.next_cursor}))
             }
@@ -145,8 +146,12 @@ impl RunTool {
                 )
             }
             Self::ApprovalsList => {
-                let request =
-                    api::ListInboxRequest { org, cursor: given("cursor"), limit: MAX_INBOX_ITEMS, ..Default::default() };
+                let request = api::ListInboxRequest {
+                    org,
+                    cursor: given("cursor"),
+                    limit: MAX_INBOX_ITEMS,
+                    ..Default::default()
+                };
                 let inbox =
                     connection.api().await?.list_inbox(request).await.map_err(abide_api::peer_error)?.into_inner();
                 let total = inbox.total;

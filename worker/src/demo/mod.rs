@@ -147,8 +147,7 @@ async fn start(endpoint: &ApiEndpoint, folder: &Path) -> Result<String> {
     api.apply(ApplyRequest { files: vec![file], ..Default::default() }).await?;
     let explicit = [("SHOP_REPLY_SECONDS".to_owned(), "60".to_owned())].into();
     let values = Some(Values { explicit, ..Default::default() });
-    let request =
-        StartRunRequest { name: "clerk".into(), message: Some(MESSAGE.into()), values, ..Default::default() };
+    let request = StartRunRequest { name: "clerk".into(), message: Some(MESSAGE.into()), values, ..Default::default() };
     let run: Run = api.start_run(request).await?.into_inner().run.unwrap_or_default().try_into()?;
     Ok(run.id.to_string())
 }

@@ -143,7 +143,9 @@ async fn take_click(api: &Api, channel: &Channel, click: ApprovalClick) -> Resul
     let client = ChannelClient::new(channel.spec.clone(), credentials);
     // Slack wants its own response within 3 seconds.
     tokio::spawn(async move {
-        if let Err(error) = client.answer_click(&click, &format!("Your click had no effect: {}", refusal.message())).await {
+        if let Err(error) =
+            client.answer_click(&click, &format!("Your click had no effect: {}", refusal.message())).await
+        {
             tracing::warn!(?error, "a Slack user was not told why their click was refused");
         }
     });

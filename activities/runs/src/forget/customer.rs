@@ -25,6 +25,8 @@ pub struct ErasureReport {
     pub records: u64,
     pub logins: u64,
     pub tokens: u64,
+    /// The writes of unknown outcome, which nobody can look up afterwards.
+    pub unknown_writes: u64,
     /// The name by which the audit log knows the customer.
     pub audit_name: String,
 }
@@ -97,6 +99,10 @@ impl Customer {
         self.sessions.iter().any(|session| !session.live_runs.is_empty())
     }
 
+    pub fn unknown_writes(&self) -> u64 {
+        self.sessions.iter().map(|session| session.unknown_writes).sum()
+    }
+
     pub async fn report(&self, store: &Store, org: &str, metadata: &Values) -> Result<ErasureReport> {
         let mut logins = 0;
         for end_user in self.people.iter().filter_map(Person::end_user) {
@@ -112,6 +118,7 @@ impl Customer {
             records: self.records.len() as u64,
             logins,
             tokens: self.tokens.len() as u64,
+            unknown_writes: self.unknown_writes(),
             audit_name: pairs.collect::<Vec<_>>().join(" "),
         })
     }

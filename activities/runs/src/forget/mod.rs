@@ -60,6 +60,8 @@ impl Runs {
             if customer.has_live_runs() {
                 self.end_runs(&customer, by).await?;
             } else {
+                // A write that was in flight at the termination may have joined them.
+                report.unknown_writes = report.unknown_writes.max(customer.unknown_writes());
                 self.erase_sessions(org, &metadata, &customer).await?;
             }
             customer = Customer::find(&self.store, org, &metadata).await?;

@@ -48,7 +48,8 @@ impl Store {
              AND i.seq = k.seq AND i.collection_id = c.id AND i.field = 'id'",
         );
         let rows = select.bind(org).bind(field).bind(key(value)).fetch_all(&self.db.read).await?;
-        let record = |(datastore_id, collection_id, seq, id_key)| CustomerRecord { datastore_id, collection_id, seq, id_key };
+        let record =
+            |(datastore_id, collection_id, seq, id_key)| CustomerRecord { datastore_id, collection_id, seq, id_key };
         Ok(rows.into_iter().map(record).collect())
     }
 
@@ -57,7 +58,9 @@ impl Store {
             let mut tx = self.begin(LockScope::Rows).await?;
             for record in batch {
                 tx.lock_datastore(&record.datastore_id).await?;
-                let same = sql::query("SELECT 1 FROM record_keys WHERE collection_id = $1 AND field = 'id' AND key = $2 AND seq = $3");
+                let same = sql::query(
+                    "SELECT 1 FROM record_keys WHERE collection_id = $1 AND field = 'id' AND key = $2 AND seq = $3",
+                );
                 let same = same.bind(record.collection_id).bind(&record.id_key).bind(record.seq);
                 if same.fetch_optional(tx.db()).await?.is_some() {
                     tx.erase_record(record.collection_id, record.seq).await?;

@@ -26,16 +26,22 @@ pub struct CustomerSession {
     /// The newest comes first, so that ending them in this order starts none that is queued.
     pub live_runs: Vec<RunId>,
     pub artifacts: u64,
+    /// The writes whose outcome nobody has found out.
+    pub unknown_writes: u64,
 }
 
 impl Store {
     /// Returns None if the session is gone.
     pub async fn customer_session(&self, id: SessionId) -> Result<Option<CustomerSession>> {
-        let select = sql::query_as::<(String, String, i64)>(
-            "SELECT lineage, metadata, (SELECT count(*) FROM runs r CROSS JOIN artifacts a WHERE r.session_id = $1 AND a.run_id = r.id)
+        let select = sql::query_as::<(String, String, i64, i64)>(
+            "SELECT lineage, metadata, (SELECT count(*) FROM runs r CROSS JOIN artifacts a WHERE r.session_id = $1 AND a.run_id = r.id),
+                    (SELECT count(*) FROM runs r CROSS JOIN operations o
+                     WHERE r.session_id = $1 AND o.run_id = r.id AND o.state = 'unknown' AND o.happened IS NULL)
              FROM sessions WHERE id = $1",
         );
-        let Some((lineage, metadata, artifacts)) = select.bind(Text(id)).fetch_optional(&self.db.read).await? else {
+        let Some((lineage, metadata, artifacts, unknown_writes)) =
+            select.bind(Text(id)).fetch_optional(&self.db.read).await?
+        else {
             return Ok(None);
         };
         let select = "SELECT id, ended_at IS NULL FROM runs WHERE session_id = $1 ORDER BY turn DESC";
@@ -47,6 +53,7 @@ impl Store {
             runs: runs.iter().map(|(run, _)| run.0).collect(),
             live_runs: runs.iter().filter(|(_, is_live)| *is_live).map(|(run, _)| run.0).collect(),
             artifacts: artifacts as u64,
+            unknown_writes: unknown_writes as u64,
         }))
     }
 

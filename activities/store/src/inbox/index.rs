@@ -127,7 +127,9 @@ impl UnlistedWait {
         }
         for metadata in [&self.metadata, &self.root_metadata] {
             let metadata: Values = from_json(metadata)?;
-            keys.extend(abide_rules::tags::of_metadata(&metadata).iter().map(|tag| keys::metadata(&tag.key, &tag.value)));
+            keys.extend(
+                abide_rules::tags::of_metadata(&metadata).iter().map(|tag| keys::metadata(&tag.key, &tag.value)),
+            );
         }
         if let Some(Request::Login { user: Some(user), .. }) = self.login_request.as_ref().map(from_json).transpose()? {
             keys.extend(own_keys(&keys_of(&Actor::staff(&user))).iter().map(|key| keys::decider(key)));

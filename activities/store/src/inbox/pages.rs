@@ -191,7 +191,8 @@ impl Store {
             // A subquery with a limit is looked up for each wait. PostgreSQL might hash all of a key's rows for an EXISTS.
             select = select.push(" AND COALESCE(NULL");
             for key in condition {
-                let lookup = ", (SELECT TRUE FROM inbox_index i WHERE i.org = $1 AND i.position = waits.position AND i.key = ";
+                let lookup =
+                    ", (SELECT TRUE FROM inbox_index i WHERE i.org = $1 AND i.position = waits.position AND i.key = ";
                 select = select.push_bind(lookup, key).push(" LIMIT 1)");
             }
             select = select.push(", FALSE)");

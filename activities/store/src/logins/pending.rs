@@ -38,8 +38,10 @@ impl Store {
     /// Removes the login and returns it, unless it has expired. So each `state` can be tried once.
     pub async fn take_pending_login<T: DeserializeOwned>(&self, state: &str) -> Result<Option<T>> {
         let id = self.keyed_digest(&state.into());
-        let delete = "DELETE FROM pending_logins WHERE id = $1 AND expires_at > (SELECT now FROM clock) RETURNING sealed";
-        let sealed: Option<Vec<u8>> = sql::query_scalar(delete).bind(id.as_str()).fetch_optional(&self.db.write).await?;
+        let delete =
+            "DELETE FROM pending_logins WHERE id = $1 AND expires_at > (SELECT now FROM clock) RETURNING sealed";
+        let sealed: Option<Vec<u8>> =
+            sql::query_scalar(delete).bind(id.as_str()).fetch_optional(&self.db.write).await?;
         sealed.map(|sealed| self.key.open(id.as_str(), &sealed)).transpose()
     }
 }

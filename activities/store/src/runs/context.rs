@@ -42,8 +42,18 @@ impl Store {
             Option<String>,
         );
         let row: Option<Row> = sql::query_as(select).bind(Text(run)).fetch_optional(&self.db.read).await?;
-        let (org, session, creator, metadata, context, run_spec, variables, Text(family), Text(family_session), login_user) =
-            row.ok_or_else(|| unknown_run(run))?;
+        let (
+            org,
+            session,
+            creator,
+            metadata,
+            context,
+            run_spec,
+            variables,
+            Text(family),
+            Text(family_session),
+            login_user,
+        ) = row.ok_or_else(|| unknown_run(run))?;
         let caller = Caller::of_session(session.0, &from_json(metadata)?, &creator);
         let variables = self.key.open(&run.to_string(), &variables.ok_or(Error::Stopped)?)?;
         Ok(StoredRunContext {

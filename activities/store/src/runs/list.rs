@@ -69,7 +69,8 @@ impl Store {
                 Condition::Column(comparison, value) => select.push(" AND r.").push_bind(comparison, value),
             };
         }
-        let has_children = filter.children || filter.session.is_some() || filter.agent.is_some() || filter.reason.is_some();
+        let has_children =
+            filter.children || filter.session.is_some() || filter.agent.is_some() || filter.reason.is_some();
         if !has_children || filter.reach.owner.is_some() {
             select = select.push(" AND r.root_id = r.id");
         }
@@ -114,7 +115,8 @@ impl Store {
         }
         let mut probes = Vec::new();
         for condition in conditions.iter() {
-            let select = sql::query_as::<(i64, Option<i64>)>("SELECT count(*), min(created_at) FROM (SELECT created_at FROM (");
+            let select =
+                sql::query_as::<(i64, Option<i64>)>("SELECT count(*), min(created_at) FROM (SELECT created_at FROM (");
             let select = candidates(select, org, Some(condition), filter).push(") found ORDER BY created_at DESC");
             probes.push(select.push_bind(" LIMIT ", PROBED_RUNS).push(") newest").fetch_one(&self.db.read));
         }
@@ -140,7 +142,9 @@ fn candidates<R: sql::Row, T>(
         Some(Condition::Session(session)) => {
             select.push_bind("SELECT id, created_at FROM runs WHERE session_id = ", Text(session))
         }
-        Some(Condition::Tag(tag)) => select.push_bind("SELECT run_id AS id, created_at FROM run_tags WHERE tag_id = ", tag),
+        Some(Condition::Tag(tag)) => {
+            select.push_bind("SELECT run_id AS id, created_at FROM run_tags WHERE tag_id = ", tag)
+        }
     };
     if let Some(since) = filter.since {
         select = select.push_bind(" AND created_at >= ", since.as_millisecond());

@@ -179,7 +179,9 @@ impl Pools {
     /// Takes deleted rows out of SQLite's files. PostgreSQL's files are its server's business.
     pub async fn scrub_files(&self) -> Result<()> {
         match &self.write {
-            Pool::SqliteReader(database) | Pool::SqliteWriter(database) => database.scrub().await.map_err(database_error),
+            Pool::SqliteReader(database) | Pool::SqliteWriter(database) => {
+                database.scrub().await.map_err(database_error)
+            }
             Pool::Postgres(_) => Ok(()),
         }
     }

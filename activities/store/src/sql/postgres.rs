@@ -24,7 +24,8 @@ pub(super) const LOCK_TREE: &str =
     "SELECT 1 FROM runs WHERE id = (SELECT root_id FROM runs WHERE id = $1) FOR NO KEY UPDATE";
 pub(super) const FOR_UPDATE: &str = " FOR NO KEY UPDATE";
 pub(super) const SKIP_LOCKED: &str = " FOR UPDATE SKIP LOCKED";
-pub(super) const OLDER_WRITER: &str = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND usename = current_user
+pub(super) const OLDER_WRITER: &str =
+    "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND usename = current_user
     AND backend_xid IS NOT NULL AND xact_start <= to_timestamp(CAST($1 AS BIGINT) / 1000.0) LIMIT 1";
 pub(super) const TEXT_COLUMNS: &str = "SELECT table_name::text, column_name::text FROM information_schema.columns WHERE table_schema = current_schema() AND data_type = 'text'";
 

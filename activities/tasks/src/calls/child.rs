@@ -63,8 +63,8 @@ impl Task<'_> {
             // A spent budget ends the workflow too, so that no `catch` can spend more.
             _ if code == Some(Code::BudgetExceeded)
                 && let (own, shared) = Box::pin(store.all_budgets(self.step.run)).await?
-                && let Some(spent) =
-                    run_limits::spent_budget(&own, run_limits::NO_USAGE).or(shared.require_room(run_limits::NO_USAGE).err()) =>
+                && let Some(spent) = run_limits::spent_budget(&own, run_limits::NO_USAGE)
+                    .or(shared.require_room(run_limits::NO_USAGE).err()) =>
             {
                 return Err(TaskError::Interrupted(spent.into()));
             }

@@ -87,7 +87,8 @@ impl Task<'_> {
         let key = store.keyed_digest(&json!([frozen.slug, frozen.spec, values, client, server.protocol_version]));
         let destination = server.destination();
         let target = ServerSession { task: self, hosted_run: &hosted_run, server, key };
-        let connecting = connect_or_ask(store, context.run, Some(self.step.task), &frozen.slug, || target.connect(false));
+        let connecting =
+            connect_or_ask(store, context.run, Some(self.step.task), &frozen.slug, || target.connect(false));
         let connecting = tokio::select! {
             connecting = Box::pin(connecting) => connecting?,
             () = self.until_abandoned() => return Err(self.timeout()),

@@ -84,7 +84,8 @@ pub async fn send(globals: &Globals, SendArgs { run, kind, data, with }: SendArg
     event["type"] = kind.into();
     event["data"] = data.map(json_or_text).unwrap_or_default();
     let request = SendEventRequest { org: globals.org.clone(), run: run.run.clone(), event: Some((&event).into()) };
-    let event = Value::try_from(globals.api().await?.send_event(request).await?.into_inner().event.unwrap_or_default())?;
+    let event =
+        Value::try_from(globals.api().await?.send_event(request).await?.into_inner().event.unwrap_or_default())?;
     if globals.json {
         output::json(&event)
     } else {

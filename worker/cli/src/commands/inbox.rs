@@ -11,7 +11,13 @@ use clap::Args;
 use serde_json::{Value, json};
 
 use crate::{
-    decision::ApprovalDecision, exit::Exit, globals::Globals, output, output::short, render, render::form,
+    decision::ApprovalDecision,
+    exit::Exit,
+    globals::Globals,
+    output,
+    output::short,
+    render,
+    render::form,
     values::{metadata_pairs, pairs},
 };
 
@@ -169,7 +175,9 @@ async fn decide(globals: &Globals, approval: String, approval_decision: Approval
             server => format!("calls to {server}"),
         };
         let blanket_approval = if all {
-            format!(", as are this run's open and later {others}, except those with approvers or with something new to weigh")
+            format!(
+                ", as are this run's open and later {others}, except those with approvers or with something new to weigh"
+            )
         } else {
             String::new()
         };

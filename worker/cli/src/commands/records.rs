@@ -5,7 +5,12 @@ use abide_proto::json::plain;
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 
-use crate::{exit::Exit, globals::Globals, output, render, spreadsheet::{cell, print_row}};
+use crate::{
+    exit::Exit,
+    globals::Globals,
+    output, render,
+    spreadsheet::{cell, print_row},
+};
 
 const DEFAULT_ROWS: u64 = 25;
 /// The number of records to ask for at once. Each may have 64 KiB.

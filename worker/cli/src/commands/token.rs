@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use abide_api::{CreateEndUserTokenRequest, CreateTokenRequest, GetRunTokenRequest, ListTokensRequest, RevokeTokenRequest};
+use abide_api::{
+    CreateEndUserTokenRequest, CreateTokenRequest, GetRunTokenRequest, ListTokensRequest, RevokeTokenRequest,
+};
 use abide_proto::{
     access::{Permission, Token},
     run_limits::Period,
@@ -131,7 +133,8 @@ async fn create(api: &mut Api, org: String, args: CreateArgs) -> Result<(String,
     let CreateArgs { person, email, permissions, groups, agents, environments, .. } = args;
     let lifetime_seconds = args.expires_in.map(|time| time.as_secs());
     if !args.end_user {
-        let request = CreateTokenRequest { org, person, email, permissions, lifetime_seconds, groups, agents, environments };
+        let request =
+            CreateTokenRequest { org, person, email, permissions, lifetime_seconds, groups, agents, environments };
         let made = api.create_token(request).await?.into_inner();
         return Ok((made.secret, made.token.unwrap_or_default().try_into()?));
     }

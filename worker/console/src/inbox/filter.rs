@@ -26,7 +26,8 @@ impl InboxFilter {
         let given = |text: &str| Some(text.trim().to_owned()).filter(|text| !text.is_empty());
         let mut metadata = Values::new();
         if let Some(pair) = given(&self.metadata) {
-            let (key, value) = pair.split_once('=').ok_or(Status::invalid_argument("write the metadata as KEY=VALUE"))?;
+            let (key, value) =
+                pair.split_once('=').ok_or(Status::invalid_argument("write the metadata as KEY=VALUE"))?;
             metadata.insert(key.into(), value.into());
         }
         Ok(ListInboxRequest {
