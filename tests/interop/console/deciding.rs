@@ -89,7 +89,7 @@ async fn an_abandoned_edit_is_not_approved_after_going_back() {
     let run = fixture.start(&["support", "go"]).await;
     let approvals = fixture.approvals(&run).await;
     let mut browser = Browser::signed_in(&fixture, None).await;
-    browser.click("summary");
+    browser.click("article summary");
     browser.fill("[name=arguments]", r#"{"n": 99}"#);
     browser.click("[name=all]");
     browser.click("article header a");
