@@ -91,8 +91,8 @@ mod tests {
     #[test]
     fn every_sealed_column_is_rotated() {
         let schema = include_str!("../migrations/0001_initial.sql");
-        // A later migration has added this one.
-        let mut found = vec![("operations", "keyed_request")];
+        // Later migrations have added these.
+        let mut found = vec![("operations", "keyed_request"), ("pending_logins", "sealed")];
         for table in schema.split("CREATE TABLE ").skip(1).filter(|table| !table.starts_with("contents")) {
             let columns = table.lines().filter_map(|line| line.trim().split_once(" BLOB"));
             found.extend(columns.map(|(column, _)| (table.split(' ').next().unwrap(), column)));

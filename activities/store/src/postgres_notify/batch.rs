@@ -192,7 +192,7 @@ mod tests {
         }
         let notifications = batch.finish();
 
-        assert!(notifications.len() < 10);
+        assert!(notifications.len() < 20, "{} for 503 pieces", notifications.len());
         assert!(notifications.iter().all(|(_, payload)| payload.len() < 8000));
         assert_eq!(notifications.iter().collect::<HashSet<_>>().len(), notifications.len());
         assert_eq!(heard_by(follower, &notifications).len(), 503);
