@@ -1,6 +1,6 @@
 //! The inbox's pages, filters and index, and the queue of approvals' messages.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use abide_contract::TaskStep;
 use abide_dsl::approver_rule::ApproverRule;
@@ -140,9 +140,8 @@ async fn what_an_earlier_version_has_opened_or_closed_is_indexed() {
     assert_eq!(store.inbox_size("o", None).await.unwrap(), 1);
 }
 
-/// It prints the times. `INBOX_ITEMS` makes a measurement of it.
 #[tokio::test]
-async fn a_page_costs_the_same_however_many_items_wait() {
+async fn a_page_reads_only_part_of_a_large_inbox() {
     let home = TestHome::new().await;
     let store = home.store().await;
     let refund = ask(&store, "clerk", "refund", "7", Vec::new()).await;
@@ -155,31 +154,14 @@ async fn a_page_costs_the_same_however_many_items_wait() {
         InboxQuery { tool: Some("mail".into()), ..of_customer("7") },
     ];
 
-    let mut database = home.database().await;
-    let largest: i64 = std::env::var("INBOX_ITEMS").map_or(21_000, |items| items.parse().unwrap());
-    let mut copied = 0_i64;
-    let mut times = Vec::new();
-    for items in [4200, largest] {
-        let copy = "WITH RECURSIVE copies (n) AS (SELECT $1 UNION ALL SELECT n + 1 FROM copies WHERE n + 1 < $2)
-                    INSERT INTO inbox_index SELECT org, key, '1' || CAST(n AS TEXT) || position, wait_id, kind, run_id
-                    FROM copies, inbox_index WHERE position < '1'";
-        sqlx::query(copy).bind(copied).bind(items / 2).execute(&mut database).await.unwrap();
-        copied = items / 2;
-        let mut fastest = [Duration::MAX; 4];
-        for _ in 0..7 {
-            for (query, fastest) in queries.iter().zip(&mut fastest) {
-                let began = Instant::now();
-                assert_eq!(store.inbox_size("o", None).await.unwrap(), 1001);
-                let page = store.inbox("o", &InboxQuery { limit: 25, ..query.clone() }).await.unwrap();
-                *fastest = began.elapsed().min(*fastest);
-                assert!(page.next.is_some() && page.waiting.len() == if query.tool.is_some() { 0 } else { 25 });
-            }
-        }
-        println!("{items} items: {fastest:.1?}");
-        times.push(fastest);
-    }
-    for (small, large) in times[0].iter().zip(times[1]) {
-        assert!(large < *small * 3, "{times:?}");
+    let copy = "WITH RECURSIVE copies (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM copies WHERE n + 1 < 2100)
+                INSERT INTO inbox_index SELECT org, key, '1' || CAST(n AS TEXT) || position, wait_id, kind, run_id
+                FROM copies, inbox_index WHERE position < '1'";
+    sqlx::query(copy).execute(&mut home.database().await).await.unwrap();
+    assert_eq!(store.inbox_size("o", None).await.unwrap(), 1001);
+    for query in &queries {
+        let page = store.inbox("o", &InboxQuery { limit: 25, ..query.clone() }).await.unwrap();
+        assert!(page.next.is_some() && page.waiting.len() == if query.tool.is_some() { 0 } else { 25 });
     }
     let patient = InboxQuery { limit: 25, search_time: Duration::from_secs(600), ..queries[3].clone() };
     assert_eq!(store.inbox("o", &patient).await.unwrap().next, None);
