@@ -98,10 +98,10 @@ def _targets(rows: list[Json]) -> str:
     ]
     if any(row["workload"].startswith("http_") for row in rows):
         token = "; ".join(alone("http_tokens", key) for key in ("median_ms", "p99_ms"))
-        streams = "; ".join(alone("http_streams", key) for key in ("mb", "cpu_pct"))
+        streams = "; ".join(alone("http_streams", key) for key in ("added_mb", "added_cpu_pct"))
         lines += [
             ["ms from a token to an HTTP client: median; 99th percentile", "20", token],
-            ["a worker with 5,000 open streams: MB; % of a core", "under 200; under 5", streams],
+            ["what 5,000 open streams add: MB; % of a core", "under 200; under 5", streams],
         ]
     if any(row["workload"].startswith("bill_") for row in rows):
         first = "; ".join(alone(f"bill_{model}", "first_pct") for model in ("claude", "gpt"))
